@@ -1,0 +1,1 @@
+"""Commands and settings: the one place that wires the parts together."""

@@ -1,0 +1,6 @@
+"""Runs `comeagain` as `python -m comeagain.cli`."""
+
+from .main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The `comeagain` command."""
+
+import importlib
+import sys
+
+import typer
+
+from ..engine.errors import ComeAgainError
+
+COMMANDS = ("serve", "ask", "rewrite", "score", "calibrate", "tune", "eval", "index", "doctor")
+
+
+def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="An OpenAI-compatible proxy that flags hallucinations.")(lambda: None)
+    for name in names:
+        command = importlib.import_module(f".commands.{name}", __package__).command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    # Importing only the command that was named keeps start-up quick.
+    named = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
+    try:
+        build_app(named or COMMANDS)(prog_name="comeagain")
+    except ComeAgainError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,7 @@
+"""Settings of the evaluator stage."""
+
+from .group import Group
+
+
+class EvaluatorSettings(Group):
+    pass

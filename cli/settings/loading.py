@@ -1,0 +1,94 @@
+"""Reads settings from flags, then `COMEAGAIN_*` variables, then a TOML file."""
+
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...engine.errors import ComeAgainError
+from . import Settings
+
+PREFIX = "COMEAGAIN_"
+CONFIG_VARIABLE = PREFIX + "CONFIG"
+
+
+@dataclass(frozen=True)
+class SettingsSource:
+    """Kept whole, so that a reload can read the file again under the same flags."""
+
+    flags: Mapping[str, Any]
+    file: Path | None = None
+
+    def load(self) -> Settings:
+        values: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        for name, value, origin in (*self._from_file(), *_from_environment(), *self._from_flags()):
+            values[name], origins[name] = value, origin
+        try:
+            return Settings.model_validate(values)
+        except ValidationError as error:
+            raise ComeAgainError(_explain(error, origins)) from None
+
+    def _from_flags(self) -> Iterable[tuple[str, Any, str]]:
+        return ((name, value, flag(name)) for name, value in self.flags.items())
+
+    def _from_file(self) -> Iterable[tuple[str, Any, str]]:
+        if self.file is None:
+            return
+        try:
+            table = tomllib.loads(self.file.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ComeAgainError(f"Cannot read the settings file {self.file}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise ComeAgainError(
+                f"{self.file} is not UTF-8, which TOML requires. Save it as UTF-8."
+            ) from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ComeAgainError(f"{self.file} is not valid TOML: {error}") from None
+        for key, value in table.items():
+            name = key.lower().replace("-", "_")
+            if name not in Settings.model_fields:
+                raise ComeAgainError(f"Unknown setting {key!r} in {self.file}.{_suggestion(name)}")
+            yield name, value, f"{key} in {self.file}"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_list(name: str) -> bool:
+    return typing.get_origin(Settings.model_fields[name].annotation) in (list, tuple)
+
+
+def _from_environment() -> Iterable[tuple[str, Any, str]]:
+    for variable, value in os.environ.items():
+        if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not value:
+            continue
+        name = variable.removeprefix(PREFIX).lower()
+        if name not in Settings.model_fields:
+            raise ComeAgainError(f"Unknown setting {variable}.{_suggestion(name, variable=True)}")
+        items = [item.strip() for item in value.split(",") if item.strip()]
+        yield name, items if is_list(name) else value, variable
+
+
+def _suggestion(name: str, variable: bool = False) -> str:
+    nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.5)
+    return f" Did you mean {PREFIX + nearest[0].upper() if variable else nearest[0]}?" if nearest else ""
+
+
+def _explain(error: ValidationError, origins: Mapping[str, str]) -> str:
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if not problem["loc"]:
+        return f"{message}."
+    name, *inner = map(str, problem["loc"])
+    where = origins.get(name, name) + (f" ({'.'.join(inner)})" if inner else "")
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown setting in {where}.{_suggestion(inner[-1])}"
+    return f"Bad value for {where}: {message}."

@@ -1,0 +1,7 @@
+"""Settings of the pauses stage."""
+
+from .group import Group
+
+
+class PauseSettings(Group):
+    pass

@@ -1,0 +1,1 @@
+"""Builds each stage of the pipeline from the settings."""

@@ -1,0 +1,1 @@
+"""The logic of Come Again, on plain typed values: no HTTP and no torch."""

@@ -1,0 +1,43 @@
+"""What the model answered, with the probability of each token."""
+
+from msgspec import Struct, field
+
+# Field names follow OpenAI's logprob entries, so that a response decodes straight into these.
+
+
+class Alternative(Struct, gc=False):
+    text: str = field(name="token")
+    logprob: float
+
+
+class Token(Struct, gc=False):
+    text: str = field(name="token")
+    logprob: float
+    """As reported: it can be -9999, -3.4e38 or -inf."""
+    alternatives: list[Alternative] = field(name="top_logprobs", default_factory=list)
+    """In any order. There may be none, and the token itself may or may not be among them."""
+
+
+class AlignedText(Struct):
+    """Text, and the tokens that wrote it: `tokens[i]` wrote `text[starts[i]:ends[i]]`.
+
+    Offsets count code points and never fall. Tokens that share a character share its range.
+    """
+
+    text: str = ""
+    tokens: list[Token] = []
+    starts: list[int] = []
+    ends: list[int] = []
+
+
+class Answer(AlignedText):
+    """The visible answer. End tokens, tool markup and reasoning are not among its tokens."""
+
+    reasoning: AlignedText | None = None
+    end: Token | None = None
+    """The entry after the last visible token, usually end-of-sequence."""
+    calls_tool: bool = False
+    refused: bool = False
+    """The backend itself marked the answer as a refusal."""
+    truncated: bool = False
+    """Cut off by the token limit."""

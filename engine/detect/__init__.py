@@ -1,0 +1,1 @@
+"""Scores an answer from its token probabilities."""

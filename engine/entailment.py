@@ -1,0 +1,14 @@
+"""What the paraphrase gate and the evidence check need from an entailment model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Inference(NamedTuple):
+    entailment: float
+    neutral: float
+    contradiction: float
+
+
+Entailment = Callable[[Sequence[tuple[str, str]]], list[Inference]]
+"""Judges (premise, hypothesis) pairs."""

@@ -1,0 +1,28 @@
+"""Errors whose message is written for the user. Commands print them without a traceback."""
+
+from importlib.util import find_spec
+
+
+class ComeAgainError(Exception):
+    """Says what went wrong and, where there is a remedy, what to do."""
+
+
+class BackendError(ComeAgainError):
+    """The backend could not be reached, or gave no usable answer."""
+
+
+class MissingExtra(ComeAgainError):
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f'{feature} needs the "{extra}" extra. In a clone of the project, run: pip install ".[{extra}]"'
+        )
+
+
+def is_installed(*modules: str) -> bool:
+    return all(find_spec(module) is not None for module in modules)
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    """Fail with the install command unless `modules` are there. Imports none of them."""
+    if not is_installed(*modules):
+        raise MissingExtra(feature, extra)

@@ -1,0 +1,1 @@
+"""Rewrites a prompt into the form that the model reads best."""
