@@ -1,8 +1,40 @@
 """What the verdict says about reprompting."""
 
-from typing import Self
+from typing import Literal, Self
 
 from msgspec import Struct, structs
+
+Method = Literal["ig", "dig", "sig"]
+
+Rejection = Literal["too_close", "not_a_rewording", "changed_detail", "not_entailed"]
+"""The gate that stopped a paraphrase."""
+
+
+class WordWeight(Struct, frozen=True):
+    """How much `text[start:end]` of a candidate moved the model. A candidate's weights sum to 1."""
+
+    start: int
+    end: int
+    weight: float
+
+
+class Candidate(Struct, kw_only=True):
+    """One wording of the question."""
+
+    text: str | None
+    """Null where it was not stored."""
+    original: bool = False
+    chosen: bool = False
+    rejected: Rejection | None = None
+    entailment: float | None = None
+    """The lesser of the two directions."""
+    distance: float | None = None
+    topic: float | None = None
+    comprehension: float | None = None
+    """The mean of `distance` and `topic`."""
+    words: list[WordWeight] = []
+    risk: float | None = None
+    """In mode `on-flag`, the score of the answer to this wording."""
 
 
 class RepromptReport(Struct, kw_only=True):
@@ -15,7 +47,13 @@ class RepromptReport(Struct, kw_only=True):
     cached: bool = False
     extra_calls: int = 0
     extra_tokens: int = 0
+    seconds: float = 0.0
+    methods: list[Method] = []
+    """The attribution methods that fitted in the time."""
+    candidates: list[Candidate] = []
+    """The original question first, then its paraphrases."""
 
     def without_text(self) -> Self:
         """A copy that is safe to store: it holds none of the user's words."""
-        return structs.replace(self, prompt=None)
+        candidates = [structs.replace(candidate, text=None, words=[]) for candidate in self.candidates]
+        return structs.replace(self, prompt=None, candidates=candidates)
