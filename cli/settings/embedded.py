@@ -1,8 +1,10 @@
-"""Settings of the embedded stage."""
+"""Settings of the embedded backend."""
 
 from .group import Group
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class EmbeddedSettings(Group):
     model: str | None = None
-    """The model to serve on the embedded backend, or to ask on a remote one."""
+    """The model to serve without --upstream (SmolLM2-360M-Instruct by default), or to ask on a remote one."""

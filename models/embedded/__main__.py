@@ -1,0 +1,53 @@
+"""Starts the server. Its one line of standard output is JSON, with either `url` or `error`."""
+
+import argparse
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+
+import uvicorn
+
+from ...engine.errors import ComeAgainError
+
+
+def exit_when_stdin_closes() -> None:
+    """The system closes the parent's end of the pipe however the parent dies."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def serve(model: str, port: int) -> None:
+    # Imported late, so that the parent is already watched while torch loads.
+    from .app import create_app
+
+    try:
+        listener = socket.create_server(("127.0.0.1", port), backlog=2048)
+    except OSError as error:
+        raise ComeAgainError(f"Cannot listen on port {port}: {error.strerror}.") from None
+    with contextlib.redirect_stdout(sys.stderr):
+        app = create_app(model)
+    print(json.dumps({"url": f"http://127.0.0.1:{listener.getsockname()[1]}"}), flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600)).run([listener])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Serve a model on the loopback interface.")
+    parser.add_argument("model", help="a Hugging Face model name or a checkpoint folder")
+    parser.add_argument("--port", type=int, default=0, help="by default, any free port")
+    parser.add_argument("--child", action="store_true", help="exit when standard input closes")
+    arguments = parser.parse_args()
+    if arguments.child:
+        threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
+    try:
+        serve(arguments.model, arguments.port)
+    except ComeAgainError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The loaded model as the routes see it: requests in, generated tokens out."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import jinja2
+
+from .network import fit
+from .requests import CompletionRequest, Conversation, Generation, Refusal
+from .sampling import Sampling
+from .scheduler import MAX_SEQUENCES, Scheduler
+from .sequence import Sequence, Step
+from .text import Vocabulary
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+"""For a model that has no chat template of its own."""
+
+
+class Job:
+    """All the choices of one request."""
+
+    def __init__(self, service: "Service", request: Generation, prompts: list[list[int]]) -> None:
+        self._steps: asyncio.Queue[Step | Exception] = asyncio.Queue()
+        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._steps.put_nowait)
+        samplings = [service.sampling(request, prompt) for prompt in prompts]
+        self.prompt_tokens = sum(map(len, prompts))
+        self.sequences: list[Sequence] = []
+        for prompt, sampling in zip(prompts, samplings, strict=True):
+            choices = range(len(self.sequences), len(self.sequences) + request.n)
+            group = [Sequence(choice, prompt, sampling, service.vocabulary, deliver) for choice in choices]
+            self.sequences += group
+            service.scheduler.submit(group, request.prompt_logprobs)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(sequence.generated for sequence in self.sequences)
+
+    async def steps(self) -> AsyncIterator[Step]:
+        unfinished = len(self.sequences)
+        while unfinished:
+            step = await self._steps.get()
+            if isinstance(step, Exception):
+                raise step
+            unfinished -= step.finish_reason is not None
+            yield step
+
+    def cancel(self) -> None:
+        for sequence in self.sequences:
+            sequence.ended = True
+
+
+class Service:
+    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary(tokenizer)
+        self.network = fit(model)
+        self.scheduler = Scheduler(self.network)
+        self._defaults = model.generation_config
+        ends = self._defaults.eos_token_id
+        self._end_tokens = frozenset([*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id])
+
+    def chat_prompt(self, request: Conversation) -> list[int]:
+        if not request.messages:
+            raise Refusal("`messages` must hold at least one message.", "messages")
+        opens_turn = request.add_generation_prompt
+        try:
+            text = self.tokenizer.apply_chat_template(
+                [message.for_template() for message in request.messages],
+                chat_template=None if self.tokenizer.chat_template else PLAIN_TEMPLATE,
+                add_generation_prompt=not request.continue_final_message
+                if opens_turn is None
+                else opens_turn,
+                continue_final_message=request.continue_final_message,
+                tokenize=False,
+                **request.chat_template_kwargs,
+            )
+        except (ValueError, TypeError, jinja2.TemplateError) as error:
+            raise Refusal(f"The model's chat template refused the messages: {error}", "messages") from None
+        return self.encode(text, special=False)
+
+    def completion_prompts(self, request: CompletionRequest) -> list[list[int]]:
+        given = request.prompt
+        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        if len(prompts) * request.n > 8 * MAX_SEQUENCES:
+            raise Refusal(f"A request may ask for at most {8 * MAX_SEQUENCES} completions.", "prompt")
+        special = request.add_special_tokens
+        return [
+            self.encode(one, special) if isinstance(one, str) else self._known(one, "prompt")
+            for one in prompts
+        ]
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def sampling(self, request: Generation, prompt: list[int]) -> Sampling:
+        self._known(list(request.logit_bias), "logit_bias")
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        return Sampling(
+            max_tokens=self._token_limit(request, prompt),
+            temperature=self._setting(request, "temperature", 1.0),
+            top_p=self._setting(request, "top_p", 1.0),
+            top_k=self._setting(request, "top_k", 0),
+            repetition_penalty=self._setting(request, "repetition_penalty", 1.0),
+            min_p=request.min_p,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=request.logit_bias,
+            seed=request.seed,
+            stop=tuple(filter(None, stops)),
+            end_tokens=frozenset() if request.ignore_eos else self._end_tokens,
+            alternatives=request.alternatives,
+        )
+
+    def _setting(self, request: Generation, name: str, neutral: float) -> Any:
+        """As in vLLM, the checkpoint's generation config fills in what the request leaves out."""
+        values = (getattr(request, name), getattr(self._defaults, name), neutral)
+        return next(value for value in values if value is not None)
+
+    def _token_limit(self, request: Generation, prompt: list[int]) -> int:
+        window, wanted = self.network.context_window, request.token_limit
+        if not prompt:
+            raise Refusal("The prompt cannot be empty.", "prompt")
+        if len(prompt) + (wanted or 1) > window:
+            raise Refusal(
+                f"This model's maximum context length is {window} tokens. However, the prompt has "
+                f"{len(prompt)} tokens and you requested {wanted or 1} more.",
+                "max_tokens" if len(prompt) < window else "input_tokens",
+            )
+        return wanted or window - len(prompt)
+
+    def _known(self, tokens: Any, param: str) -> list[int]:
+        size = self.network.vocabulary
+        if isinstance(tokens, list) and all(type(token) is int and 0 <= token < size for token in tokens):
+            return tokens
+        raise Refusal(f"Token ids in `{param}` must be whole numbers from 0 to {size - 1}.", param)
