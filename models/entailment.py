@@ -1,48 +1,70 @@
 """Natural language inference with a cross-encoder."""
 
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 import transformers
 
 from ..engine.entailment import Inference
 from ..engine.errors import ComeAgainError
-from .loading import load_for_inference, load_tokenizer
+from . import deberta
+from .loading import best_device, load_for_inference, load_pretrained, load_tokenizer
 
-BATCH = 16
+BATCH = 8
+LONGEST = 512
+
+_Logits = Callable[[Sequence[tuple[str, str]]], torch.Tensor]
+_loading = threading.Lock()
 
 
 class CrossEncoder:
     def __init__(self, name: str) -> None:
-        self._tokenizer = load_tokenizer(name)
-        self._model = load_for_inference(transformers.AutoModelForSequenceClassification, name)
-        labels = {label.lower(): index for index, label in self._model.config.id2label.items()}
+        config = load_pretrained(transformers.AutoConfig, name)
+        labels = {label.lower(): index for index, label in config.id2label.items()}
         if not labels.keys() >= set(Inference._fields):
             raise ComeAgainError(
                 f"{name} is not an entailment model: its labels are {', '.join(labels)}, "
                 f"not {', '.join(Inference._fields)}."
             )
         self._columns = [labels[label] for label in Inference._fields]
+        self._logits = _load(name, config)
+        # A fast tokenizer keeps its truncation settings as state, so threads cannot share it.
+        self._turn = threading.Lock()
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[Inference]:
         # Pairs of like length share a batch, so that little of it is padding.
-        order = sorted(range(len(pairs)), key=lambda i: len(pairs[i][0]) + len(pairs[i][1]))
-        results: dict[int, Inference] = {}
-        for start in range(0, len(order), BATCH):
-            batch = order[start : start + BATCH]
-            premises, hypotheses = ([pairs[i][side] for i in batch] for side in (0, 1))
-            inputs = self._tokenizer(
-                premises, hypotheses, padding=True, truncation=True, max_length=512, return_tensors="pt"
-            )
-            logits = self._model(**inputs.to(self._model.device)).logits.float()
-            rows = logits.softmax(-1)[:, self._columns].tolist()
-            results.update({i: Inference(*row) for i, row in zip(batch, rows, strict=True)})
-        return [results[i] for i in range(len(pairs))]
+        distinct = sorted(dict.fromkeys(pairs), key=lambda pair: len(pair[0]) + len(pair[1]))
+        results: dict[tuple[str, str], Inference] = {}
+        for start in range(0, len(distinct), BATCH):
+            batch = distinct[start : start + BATCH]
+            with self._turn:
+                logits = self._logits(batch)
+            rows = logits.float().softmax(-1)[:, self._columns].tolist()
+            results.update({pair: Inference(*row) for pair, row in zip(batch, rows, strict=True)})
+        return [results[pair] for pair in pairs]
 
 
-@cache
+def _load(name: str, config: Any) -> _Logits:
+    tokenize = partial(load_tokenizer(name), truncation=True, max_length=LONGEST)
+    classifier = transformers.AutoModelForSequenceClassification
+    if best_device().type == "cpu" and deberta.supports(config):
+        weights = load_for_inference(classifier, name, torch.float32)
+        packed = deberta.PackedDeberta(weights, LONGEST, int8=torch.cpu._is_vnni_supported())
+        return lambda pairs: packed(tokenize(list(pairs))["input_ids"])
+    model = load_for_inference(classifier, name)
+    return lambda pairs: (
+        model(**tokenize(list(pairs), padding=True, return_tensors="pt").to(model.device)).logits
+    )
+
+
+_load_once = cache(CrossEncoder)
+
+
 def load_entailment(name: str) -> CrossEncoder:
     """One copy serves both the paraphrase gate and the evidence check."""
-    return CrossEncoder(name)
+    with _loading:
+        return _load_once(name)
