@@ -1,0 +1,71 @@
+"""The parts of an answer that speak about the answering: refusals and pleasantries."""
+
+import re
+from typing import NamedTuple
+
+from .words import word_set
+
+CUES = word_set(
+    """i me my you your no not don doesn isn wasn can couldn cannot sorry unable unknown unclear
+    insufficient unanswerable please hope here great good hello hi hey thanks thank happy glad"""
+)
+"""Every aside has one of these words, so other sentences need no search."""
+
+SELF = word_set(
+    """ai anthropic assistant chatgpt claude face gemini google gpt hello hey hi hope hugging please
+    smollm sorry thank thanks openai wikipedia feel let great good happy glad don can could would"""
+)
+"""Capitalised words that an aside uses without claiming anything."""
+
+_NOT = r"(?:n['’]t| not|not)"
+_REFUSAL = rf"""
+    I(?:[ ](?:really|honestly|simply|just|still|currently|actually))?
+      [ ](?:do|did|could|can|ca|wo|will|would)(?:[ ]?{_NOT})(?:[ ]\w+ly)?
+      [ ](?:know|have|recall|remember|find|say|tell|answer|help|assist|provide|give|determine|confirm|verify
+        |access|browse|comply|share|discuss|do|fulfil+|offer|be|see|understand|recogni[sz]e|predict|locate)
+  | I(?:['’]m|[ ]am|[ ]was)(?:n['’]t|[ ]not)(?:[ ]\w+ly|[ ]quite)?
+      [ ](?:sure|certain|able|aware|familiar|allowed|permitted|capable|equipped|going[ ]to)
+  | I(?:['’]m|[ ]am|[ ]was)[ ](?:unable|unsure|uncertain|unaware|unfamiliar)
+  | I(?:[ ]have|['’]ve)[ ](?:no|never[ ]heard) | I[ ](?:must|have[ ]to)[ ]decline
+  | ^\W*(?:no[ ]idea|not[ ]sure|don['’]t[ ]know|(?:unknown|unanswerable|unclear)\W*$)
+  | (?:no|not[ ]enough|insufficient)(?:[ ]\w+){{0,2}}[ ](?:information|mention|details|context)
+  | (?:text|passage|context|document|article|source|information|question)s?(?:[ ]provided|[ ]given)?
+      [ ]do(?:es)?{_NOT}(?:[ ]\w+ly)?[ ](?:say|mention|specify|state|provide|contain|include|give)
+  | not(?:[ ]\w+ly)?[ ](?:mentioned|specified|stated|provided|given)(?=[ ]in[ ]the|\W*$)
+  | (?:can{_NOT}[ ]be|not[ ]possible[ ]to)[ ](?:determine|answer|say|know)d?(?:ed)?
+"""
+_PLEASANTRY = r"""
+    (?:I['’]m[ ]|I[ ]am[ ])?(?:sorry|afraid) | I[ ]apologi[sz]e | as[ ]an?[ ](?:\w+[ ]){0,2}(?:AI|model|assistant)
+  | I(?:['’]m|[ ]am)[ ](?:an?|just|only|here|designed|trained) | my[ ](?:\w+[ ])?(?:capabilities|purpose|abilities)
+  | (?:I[ ])?hope[ ](?:this|that|it|you) | let[ ]me | (?:happy|glad)[ ]to | (?:great|good)[ ]question
+  | ^\W*(?:hello|hi|hey|thanks|thank[ ]you) | please | feel[ ]free | here(?:['’]s|[ ]is|[ ]are)(?=.*:\W*$)
+  | (?:can|could|may|would|do)[ ](?:I|you)(?=.*\?) | is[ ]there[ ]anything
+  | if[ ]you(?:['’]d|['’]re)?[ ](?:have|need|want|like|would|could|can|provide|are|looking|interested)
+  | I(?:['’]d|[ ]would)?[ ](?:recommend|suggest) | I[ ]can[ ](?:help|assist|try|only)
+  | you[ ](?:may|might|could|can|should)(?:[ ]want[ ]to)?[ ](?:check|consult|try|search|contact|ask|refer|look)
+"""
+_CUTOFF = r"my[ ](?:\w+[ ]){0,2}(?:knowledge|training|update|cut-?off)"
+_RESUMES = (
+    r"[:;—]|\b(?:but|however|though|although|maybe|perhaps|probably|that[ ]said|I[ ](?:think|believe))\b"
+)
+_ASIDE = re.compile(
+    rf"(?:(?<!\w)(?:(?P<refusal>{_REFUSAL})|(?P<cutoff>{_CUTOFF})|{_PLEASANTRY})(?!\w)).*?(?={_RESUMES}|$)",
+    re.IGNORECASE | re.VERBOSE,
+)
+_LONGEST = 400
+
+
+class Aside(NamedTuple):
+    start: int
+    end: int
+    refuses: bool
+    about_training: bool
+    """Its dates are the model's own."""
+
+
+def find_asides(text: str, start: int, end: int) -> list[Aside]:
+    """Each runs to the end of the sentence, or to a word such as "but" where an answer may resume."""
+    return [
+        Aside(start + match.start(), start + match.end(), bool(match["refusal"]), bool(match["cutoff"]))
+        for match in _ASIDE.finditer(text[start : min(end, start + _LONGEST)])
+    ]

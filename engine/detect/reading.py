@@ -1,0 +1,151 @@
+"""Scores one answer, whole or as it grows."""
+
+import math
+from abc import ABC, abstractmethod
+
+from msgspec.structs import astuple
+
+from ..answer import Answer
+from ..prompt import Prompt
+from ..stages import Detection
+from ..verdict import Features, Reason
+from . import language
+from .claims import Claim, token_range
+from .classifiers import Linear, Network
+from .signals import signals
+from .spans import doubtful_spans
+from .statements import Statement, StatementReader
+
+_LEAST_COVERAGE = 0.6
+_MOST_SPANS = 50
+_DISCOUNT = 0.7
+
+
+def discount(position: int) -> float:
+    """Taken off the log-odds of a later sentence, because each one is another chance of a false alarm."""
+    return _DISCOUNT * math.log1p(position)
+
+
+def probability(logit: float) -> float:
+    return 0.5 + 0.5 * math.tanh(logit / 2)
+
+
+class Reading(ABC):
+    """All that the kinds of detector share: when there is nothing to score, and the spans."""
+
+    def __init__(
+        self, classifier: Linear | Network, threshold: float, prompt: Prompt, *, check_all: bool = False
+    ) -> None:
+        self._classifier = classifier
+        self._span_threshold = min(threshold, 0.5)
+        self._reader = StatementReader(prompt, check_all=check_all)
+        self._probabilities = self._reader.probabilities
+        self._statements: list[Statement] = []
+
+    def so_far(self, answer: Answer, end: int) -> float | None:
+        self._statements += self._reader.up_to(answer, end)
+        probabilities = self._probabilities
+        if (
+            not (self._statements and probabilities.own and probabilities.possible)
+            or probabilities.all_certain
+        ):
+            return None
+        return self._running_score(answer, end)
+
+    def finish(self, answer: Answer) -> Detection:
+        if answer.refused:
+            return Detection(reason="refusal")
+        if not answer.text or answer.text.isspace():
+            return Detection(reason="tool_call" if answer.calls_tool else "empty")
+        self._statements += self._reader.rest(answer)
+        fault = self._fault(answer)
+        features = None if fault else self._probabilities.features()
+        if not self._statements:
+            return Detection(
+                reason="tool_call" if answer.calls_tool else self._reader.excuse, features=features
+            )
+        if features is None:
+            return Detection(reason=fault)
+        return self._scored(answer, features)
+
+    @abstractmethod
+    def _running_score(self, answer: Answer, end: int) -> float: ...
+
+    @abstractmethod
+    def _judge(
+        self, answer: Answer, features: Features
+    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
+        """The input rows, the score of each, and the claims that each stands for."""
+
+    def _scored(self, answer: Answer, features: Features) -> Detection:
+        rows, scores, claims = self._judge(answer, features)
+        request = self._reader.request
+        spans = []
+        for score, words in zip(scores, claims, strict=True):
+            if score >= self._span_threshold:
+                spans += doubtful_spans(answer.text, words, score, request.asked)
+        if len(spans) > _MOST_SPANS:
+            spans = sorted(
+                sorted(spans, key=lambda span: -span.score)[:_MOST_SPANS], key=lambda span: span.start
+            )
+        note = language.NOTE if language.is_foreign(request.words, answer.text) else None
+        return Detection(score=max(scores), features=features, spans=spans, note=note, inputs=rows)
+
+    def _fault(self, answer: Answer) -> Reason | None:
+        if not answer.tokens:
+            return "bad_logprobs" if answer.end else "no_logprobs"
+        covered = sum(answer.ends) - sum(answer.starts)
+        usable = self._probabilities.possible and not self._probabilities.all_certain
+        return None if usable and covered >= _LEAST_COVERAGE * len(answer.text.strip()) else "bad_logprobs"
+
+
+class ClaimReading(Reading):
+    """The default detector: each statement has a score, and the answer has the highest."""
+
+    def __init__(
+        self, classifier: Linear | Network, threshold: float, prompt: Prompt, *, check_all: bool = False
+    ) -> None:
+        super().__init__(classifier, threshold, prompt, check_all=check_all)
+        self._rows: list[list[float]] = []
+        self._scores: list[float] = []
+        self._highest = 0.0
+
+    def _running_score(self, answer: Answer, end: int) -> float:
+        for statement in self._statements[len(self._rows) :]:
+            row = signals(statement, answer, self._probabilities, self._reader.request)
+            score = probability(self._classifier.logit(row) - discount(len(self._rows)))
+            self._rows.append(row)
+            self._scores.append(score)
+            self._highest = max(self._highest, score)
+        return self._highest
+
+    def _judge(
+        self, answer: Answer, features: Features
+    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
+        self._running_score(answer, len(answer.text))
+        return self._rows, self._scores, [statement.claims for statement in self._statements]
+
+
+class FourFeatureReading(Reading):
+    """The paper's detector: one score from all the tokens."""
+
+    _counted = 0
+    _running = Features(mtp=1.0, avgtp=0.0, mdvtp=0.0, mmdvp=1.0)
+
+    def _running_score(self, answer: Answer, end: int) -> float:
+        _, last = token_range(answer, 0, end)
+        if last > self._counted:
+            old, new = self._running, self._probabilities.features(self._counted, last)
+            mean = new.avgtp + (old.avgtp - new.avgtp) * self._counted / last
+            self._running = Features(
+                min(old.mtp, new.mtp), mean, max(old.mdvtp, new.mdvtp), min(old.mmdvp, new.mmdvp)
+            )
+            self._counted = last
+        return probability(self._classifier.logit(astuple(self._running)))
+
+    def _judge(
+        self, answer: Answer, features: Features
+    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
+        row = list(astuple(features))
+        claims = [claim for statement in self._statements for claim in statement.claims]
+        return [row], [probability(self._classifier.logit(row))], [claims]

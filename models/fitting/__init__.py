@@ -1,0 +1,31 @@
+"""Fits a detector's classifier to labelled answers."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...engine.detect import TokenDetector
+from ...engine.detect.classifiers import Linear
+from .examples import Example, Table
+from .linear import fit_linear
+
+__all__ = ["Example", "false_alarm_threshold", "fit"]
+
+
+def fit(
+    base: TokenDetector, examples: Sequence[Example], *, adapt: bool = True, seed: int = 0
+) -> TokenDetector:
+    """`base` with a new classifier of the same kind, which stays near the old one if `adapt`."""
+    table = Table(examples, base.width)
+    if isinstance(base.classifier, Linear):
+        return replace(base, classifier=fit_linear(table, base.classifier if adapt else None))
+    from .network import fit_network  # scikit-learn takes a second to import.
+
+    return replace(base, classifier=fit_network(table, base.classifier if adapt else None, seed))
+
+
+def false_alarm_threshold(right_scores: Sequence[float], rate: float) -> float:
+    """The lowest threshold that flags at most `rate` of these right answers."""
+    ranked = sorted(right_scores, reverse=True)
+    return math.nextafter(ranked[min(int(rate * len(ranked)), len(ranked) - 1)], math.inf)
