@@ -15,7 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..loading import load_for_inference, load_tokenizer
 from .replies import ChatReply, CompletionReply, Json, Reply, frame
-from .requests import ChatRequest, CompletionRequest, Refusal, TokenizeRequest, parse
+from .requests import ChatRequest, CompletionRequest, Refusal, ResponsesRequest, TokenizeRequest, parse
+from .responses import ResponsesReply
 from .service import Service
 
 
@@ -78,6 +79,11 @@ async def completions(request: Request) -> Response:
     return Generated(CompletionReply(service, asked, service.completion_prompts(asked)))
 
 
+async def responses(request: Request) -> Response:
+    service, asked = request.app.state.service, parse(await request.body(), ResponsesRequest)
+    return Generated(ResponsesReply(service, asked, [service.chat_prompt(asked)]))
+
+
 async def tokenize(request: Request) -> Response:
     service, asked = request.app.state.service, parse(await request.body(), TokenizeRequest)
     is_chat = asked.prompt is None
@@ -111,6 +117,7 @@ def app_for(service: Service) -> Starlette:
     routes = [
         Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/completions", completions, methods=["POST"]),
+        Route("/v1/responses", responses, methods=["POST"]),
         Route("/tokenize", tokenize, methods=["POST"]),
         Route("/v1/models", models),
         Route("/health", health),

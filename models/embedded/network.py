@@ -47,6 +47,7 @@ class Network:
         self._heads: int = 2 * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
         self._head_size = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
         self._device, self._dtype = model.device, model.dtype
+        self.shares_stems = self._device.type == "cpu" and not getattr(config, "sliding_window", None)
         self._model = model
         expected = model(torch.tensor([PROBE], device=self._device)).logits[0, -1]
         model.set_attn_implementation(ATTENTION)
@@ -72,7 +73,7 @@ class Network:
         tokens = [token for part in parts for token in part.tokens]
         output = self._model(
             input_ids=torch.tensor([tokens], device=self._device),
-            position_ids=torch.cat([part.where for part in parts])[None],
+            position_ids=torch.cat([part.positions for part in parts])[None],
             logits_to_keep=torch.tensor(rows or [0], device=self._device),
             use_cache=False,
             parts=parts,

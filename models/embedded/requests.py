@@ -109,6 +109,30 @@ class CompletionRequest(Generation, kw_only=True):
         return self.max_tokens or 16
 
 
+class ResponsesRequest(Conversation, kw_only=True):
+    input: str | list[Message]
+    instructions: str | None = None
+    max_output_tokens: TokenLimit | None = None
+    include: list[str] = []
+    top_logprobs: Alternatives = 0
+    text: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.text.get("format") not in (None, {"type": "text"}):
+            raise unsupported("structured output", "text")
+        turns = [Message("user", self.input)] if isinstance(self.input, str) else self.input
+        self.messages = [Message("system", self.instructions), *turns] if self.instructions else turns
+        self.n = 1
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if "message.output_text.logprobs" in self.include else None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_output_tokens
+
+
 class TokenizeRequest(Conversation, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True

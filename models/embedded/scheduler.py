@@ -4,15 +4,17 @@ import logging
 import queue
 import threading
 from collections import deque
+from itertools import islice
 
 import numpy as np
 import torch
 
 from .attention import NextTokens, PromptPiece
-from .cache import Prefill, PrefixCache, Shelves
+from .cache import Prefill, PrefixCache
 from .network import Network
 from .sampling import score
 from .sequence import Sequence
+from .shelves import Shelves
 
 MAX_SEQUENCES = 128
 PROMPT_TOKENS_PER_STEP = 512
@@ -41,7 +43,7 @@ class Scheduler:
 
     def submit(self, sequences: list[Sequence], prompt_alternatives: int | None = None) -> None:
         """The sequences share one prompt. Any thread may call this."""
-        self._arrivals.put(Prefill(np.array(sequences[0].tokens), sequences, prompt_alternatives))
+        self._arrivals.put(Prefill(sequences[0].prompt, sequences, prompt_alternatives))
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="scheduler", daemon=True).start()
@@ -67,6 +69,9 @@ class Scheduler:
             self._compute()
         self._running.tidy()
 
+    def _active(self) -> list[Sequence]:
+        return self._running.sequences + [one for prefill in self._reading for one in prefill.sequences]
+
     def _make_room(self) -> None:
         """Over the memory limit, the shortest answers go back to the queue, to be read again later."""
         running = sorted(self._running.sequences, key=lambda sequence: -sequence.generated)
@@ -84,7 +89,7 @@ class Scheduler:
         self._waiting.extendleft(reversed(deferred))
 
     def _has_room(self, prefill: Prefill) -> bool:
-        active = self._running.sequences + [one for other in self._reading for one in other.sequences]
+        active = self._active()
         wanted = active + prefill.sequences
         return not active or (
             len(wanted) <= MAX_SEQUENCES
@@ -132,19 +137,24 @@ class Scheduler:
         if prefill.alternatives is not None and following:
             prefill.scores += score(logits[: len(following)], following, prefill.alternatives)
         prefill.done += size
-        if prefill.done < len(prefill.tokens):
-            return
+        if prefill.done == len(prefill.tokens):
+            self._launch(prefill, logits[-1])
+
+    def _launch(self, prefill: Prefill, logits: torch.Tensor) -> None:
+        others = [sequence.prompt for sequence in self._active() if sequence is not prefill.sequences[0]]
+        others += [waiting.tokens for waiting in islice(self._waiting, MAX_SEQUENCES)]
+        stem = self._running.stem_for(prefill, others) if self._network.shares_stems else None
         for sequence in prefill.sequences:
             sequence.prompt_scores = sequence.prompt_scores or prefill.scores
-            sequence.advance(logits[-1])
+            sequence.advance(logits)
             if not sequence.ended:
-                self._running.add(sequence, prefill.memory)
+                self._running.add(sequence, stem, prefill.memory[:, :, len(stem.tokens) if stem else 0 :])
         self._reading.remove(prefill)
         prefill.sequences = []
         self._cache.add(prefill)
 
     def _abandon_batch(self, error: Exception) -> None:
-        for sequence in self._running.sequences + [one for other in self._reading for one in other.sequences]:
+        for sequence in self._active():
             sequence.deliver(error)
         self._reading, self._running = [], Shelves()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 
 from .sampling import Sampling, Scored, choose, score
@@ -35,7 +36,7 @@ class Sequence:
     ) -> None:
         self.choice = choice
         self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
+        self.prompt = np.array(prompt)
         self.prompt_scores: list[Scored] = []
         self.deliver = deliver
         self.ended = False
@@ -47,11 +48,11 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens) - len(self.prompt)
 
     def advance(self, logits: torch.Tensor) -> None:
         sampling = self._sampling
-        token = choose(logits, sampling, self.tokens, self.prompt_length, self._rng)
+        token = choose(logits, sampling, self.tokens, len(self.prompt), self._rng)
         self.tokens.append(token)
         spelling = self._speller.spell(token)
         is_end, is_full = token in sampling.end_tokens, self.generated >= sampling.max_tokens

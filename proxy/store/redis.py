@@ -33,7 +33,8 @@ TIMEOUT_SECONDS = 1.0
 
 # Removes up to 1,000 records that are too old or too many, and returns their number.
 PRUNE = """
-local excess = math.max(redis.call('ZCOUNT', KEYS[2], '-inf', ARGV[1]), redis.call('ZCARD', KEYS[2]) - ARGV[2])
+local old = redis.call('ZCOUNT', KEYS[2], '-inf', ARGV[1])
+local excess = math.max(old, redis.call('ZCARD', KEYS[2]) - ARGV[2])
 if excess <= 0 then return 0 end
 local keys = redis.call('ZRANGE', KEYS[2], 0, math.min(excess, 1000) - 1)
 redis.call('HDEL', KEYS[1], unpack(keys))

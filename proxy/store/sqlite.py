@@ -81,7 +81,7 @@ class SqliteDatabase:
             raise sqlite3.DatabaseError("it is another program's database")
         else:
             check_version(version, self.description)
-        # The mode is kept in the file. Of workers that start together, one sets it and the rest may be refused.
+        # The mode is kept in the file. Of workers that start together, all but one may be refused.
         with suppress(sqlite3.OperationalError):
             self._connection.execute("PRAGMA journal_mode = WAL")
 

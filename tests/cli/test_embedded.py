@@ -1,0 +1,42 @@
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from comeagain.cli.embedded import embedded_backend
+from comeagain.cli.settings.embedded import EmbeddedSettings
+from comeagain.engine.errors import ComeAgainError
+
+PARENT = """
+import sys, time
+from comeagain.cli.embedded import embedded_backend
+from comeagain.cli.settings.embedded import EmbeddedSettings
+with embedded_backend(EmbeddedSettings(model="HuggingFaceTB/SmolLM2-135M-Instruct")) as backend:
+    print(backend.pid, "torch" in sys.modules, flush=True)
+    time.sleep(600)
+"""
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_an_unknown_model_is_one_clear_error(tmp_path, capfd):
+    settings = EmbeddedSettings(model=str(tmp_path))
+    with pytest.raises(ComeAgainError, match="Cannot load the model"), embedded_backend(settings):
+        pass
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_the_parent_loads_no_torch_and_its_death_ends_the_backend():
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE, text=True) as parent:
+        pid, has_torch = parent.stdout.readline().split()
+        parent.kill()
+    assert has_torch == "False"
+    while is_alive(int(pid)):
+        time.sleep(0.05)
