@@ -1,19 +1,194 @@
-"""Lines a backend's logprob entries up with the text that a client sees."""
+"""Lines a backend's logprob entries up with the text that a client sees.
 
-from collections.abc import Sequence
+The entries spell out more than the text (reasoning, tool markup, stop strings, end tokens), and
+sometimes less or something else (parts of a multi-byte character).
+"""
 
-from .answer import Answer, Token
+import codecs
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from .answer import AlignedText, Answer, Token
+
+_REASONING_END = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_ESCAPED_BYTE = re.compile(r"\\x([0-9a-fA-F]{2})|<0x([0-9a-fA-F]{2})>")
+_END_MARKER = re.compile(r"<\|\w+\|>|</s>|<end_of_turn>|\[PAUSE\]")
+
+# After a mismatch, the text and the entries are brought back in step at the nearest run of
+# characters that both have. The limits keep that linear when nothing matches.
+_ANCHOR = 6
+_TEXT_SLACK = 24
+_MARKUP_SLACK = 4000
+_MAX_FRUITLESS_SEARCHES = 8
 
 
 def align(text: str, tokens: Sequence[Token], reasoning: str = "") -> Answer:
+    return align_prefix(text, tokens, reasoning)[0]
+
+
+def align_prefix(text: str, tokens: Sequence[Token], reasoning: str = "") -> tuple[Answer, int]:
+    """The aligned answer, and how many of `tokens` were used up by its end."""
     answer = Answer(text)
-    position = 0
+    spelling = _Spelling(tokens, [token.text for token in tokens])
+    if not (spelling.text.startswith(text) or text.strip() in spelling.text):
+        spelling = _Spelling(tokens, _decoded(tokens))
+    origin = _read_reasoning(answer, spelling, reasoning)
+    used = spelling.place(answer, origin)
+    if used < len(tokens):
+        answer.end = tokens[used]
+    return answer, used
+
+
+def _read_reasoning(answer: Answer, spelling: "_Spelling", reasoning: str) -> int:
+    """Align the reasoning, if the entries cover it, and return where they go on to the answer."""
+    thought = reasoning.strip()
+    if not thought and spelling.text.startswith(answer.text):
+        return 0
+    found = spelling.text.find(thought) if thought else -1
+    marker = _REASONING_END.search(spelling.text, found + len(thought) if found >= 0 else 0)
+    if marker and marker[0] not in answer.text:
+        # What precedes the marker is reasoning, even where the backend does not show it.
+        answer.reasoning = AlignedText(reasoning if found >= 0 else spelling.text[: marker.start()])
+        spelling.place(answer.reasoning, max(found, 0))
+        return marker.end()
+    # Some backends give entries for the answer alone, and a short thought can occur in those.
+    if found >= 0 and spelling.text.find(answer.text.strip()[:_ANCHOR], found + len(thought)) >= 0:
+        answer.reasoning = AlignedText(reasoning)
+        spelling.place(answer.reasoning, found)
+        return found + len(thought)
+    return 0
+
+
+class _Spelling:
+    """What the entries spell, with the range of each."""
+
+    def __init__(self, tokens: Sequence[Token], pieces: list[str]) -> None:
+        self.tokens = tokens
+        self.text = "".join(pieces)
+        self.bounds = list(accumulate(map(len, pieces), initial=0))
+        self.has_empty_pieces = "" in pieces
+
+    def place(self, target: AlignedText, origin: int) -> int:
+        """Fill in the tokens of `target`, and return the index of the first token after them."""
+        used = 0
+        for start, end, spelt_start, spelt_end in self._runs(target.text, origin):
+            first = min(bisect_left(self.bounds, spelt_start), bisect_right(self.bounds, spelt_start) - 1)
+            if first < used:
+                # One token straddles two runs.
+                target.ends[-1] = min(end, start + self.bounds[used] - spelt_start)
+                first = used
+            used = max(used, bisect_left(self.bounds, spelt_end))
+            if first < used:
+                self._add(target, first, used, (start, end), (spelt_start, spelt_end))
+        return used
+
+    def _add(
+        self, target: AlignedText, first: int, stop: int, run: tuple[int, int], spelt: tuple[int, int]
+    ) -> None:
+        start, end = run
+        if end - start == spelt[1] - spelt[0]:
+            shift = start - spelt[0]
+            cuts = self.bounds[first : stop + 1]
+            if shift:
+                cuts = [cut + shift for cut in cuts]
+            cuts[0], cuts[-1] = max(cuts[0], start), min(cuts[-1], end)
+            starts, ends = cuts[:-1], cuts[1:]
+            if self.has_empty_pieces:
+                # An empty entry is the first part of the character that follows.
+                ends = [max(right, left + 1) for left, right in zip(starts, ends, strict=True)]
+        else:
+            starts, ends = [start] * (stop - first), [end] * (stop - first)
+        target.tokens += self.tokens[first:stop]
+        target.starts += starts
+        target.ends += ends
+
+    def _runs(self, text: str, origin: int) -> Iterator[tuple[int, int, int, int]]:
+        """Ranges of `text`, each with the range of the spelling that wrote it."""
+        core = text.strip()
+        if not core:
+            return
+        if self.text.startswith(text, origin):
+            yield 0, len(text), origin, origin + len(text)
+        elif (found := self._locate(core, origin)) is not None:
+            lead = len(text) - len(text.lstrip())
+            yield lead, lead + len(core), found, found + len(core)
+        else:
+            yield from self._runs_around_mismatches(text, origin)
+
+    def _locate(self, core: str, origin: int) -> int | None:
+        first = self.text.find(core, origin)
+        if first < 0:
+            return None
+        if not self.text[origin:first].strip():
+            return first
+        # Something unmarked came first. It may quote the answer, so the answer is the last to start a token.
+        found = self.text.rfind(core, origin)
+        while found > first and not self._starts_token(found):
+            found = self.text.rfind(core, origin, found + len(core) - 1)
+        return found
+
+    def _starts_token(self, position: int) -> bool:
+        return not self.text[self.bounds[bisect_right(self.bounds, position) - 1] : position].strip()
+
+    def _runs_around_mismatches(self, text: str, spelt: int) -> Iterator[tuple[int, int, int, int]]:
+        position = fruitless = 0
+        while position < len(text) and spelt < len(self.text) and fruitless < _MAX_FRUITLESS_SEARCHES:
+            if length := _common_length(text, position, self.text, spelt):
+                yield position, position + length, spelt, spelt + length
+                position, spelt = position + length, spelt + length
+                continue
+            garbled = _run_length(self.text, spelt, "\ufffd")
+            if garbled and (foreign := _foreign_length(text, position, self.text[spelt + garbled :][:1])):
+                yield position, position + foreign, spelt, spelt + garbled
+                position, spelt = position + foreign, spelt + garbled
+            elif step := self._back_in_step(text, position, spelt):
+                position, spelt = step
+            else:
+                position, fruitless = position + _TEXT_SLACK, fruitless + 1
+
+    def _back_in_step(self, text: str, position: int, spelt: int) -> tuple[int, int] | None:
+        if marker := _END_MARKER.match(self.text, spelt):
+            return position, marker.end()
+        steps = []
+        for skip in range(position, min(position + _TEXT_SLACK, len(text))):
+            found = self.text.find(text[skip : skip + _ANCHOR], spelt, spelt + _MARKUP_SLACK)
+            if found >= 0 and (skip == position or found == spelt or skip + _ANCHOR <= len(text)):
+                steps.append((skip, found))
+        # Entries are left out for parts of characters alone, and such characters can come thick and fast.
+        foreign = _foreign_length(text, position, self.text[spelt])
+        if foreign and text.startswith(self.text[spelt], position + foreign):
+            steps.append((position + foreign, spelt))
+        return min(steps, key=sum, default=None)
+
+
+def _common_length(text: str, position: int, other: str, other_position: int) -> int:
+    limit = min(len(text) - position, len(other) - other_position)
+    return next((i for i in range(limit) if text[position + i] != other[other_position + i]), limit)
+
+
+def _run_length(text: str, position: int, character: str) -> int:
+    return next((i for i in range(position, len(text)) if text[i] != character), len(text)) - position
+
+
+def _foreign_length(text: str, position: int, until: str) -> int:
+    """The length of the run of multi-byte characters at `position`, which `until` ends early."""
+    end = position
+    while end < len(text) and not text[end].isascii() and (end == position or text[end] != until):
+        end += 1
+    return end - position
+
+
+def _decoded(tokens: Sequence[Token]) -> list[str]:
+    """Token texts with escaped bytes and vocabulary markers turned into the characters that they stand for."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pieces = []
     for token in tokens:
-        if position < len(text) and text.startswith(token.text, position):
-            answer.tokens.append(token)
-            answer.starts.append(position)
-            position += len(token.text)
-            answer.ends.append(position)
-        elif position == len(text) and answer.end is None:
-            answer.end = token
-    return answer
+        piece = token.text.replace("▁", " ")
+        if _ESCAPED_BYTE.search(piece):
+            as_bytes = piece.removeprefix("bytes:").encode(errors="replace").decode("latin-1")
+            as_bytes = _ESCAPED_BYTE.sub(lambda byte: chr(int(byte[1] or byte[2], 16)), as_bytes)
+            piece = decoder.decode(as_bytes.encode("latin-1"))
+        pieces.append(piece)
+    return pieces

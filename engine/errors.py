@@ -19,7 +19,10 @@ class MissingExtra(ComeAgainError):
 
 
 def is_installed(*modules: str) -> bool:
-    return all(find_spec(module) is not None for module in modules)
+    try:
+        return all(find_spec(module) is not None for module in modules)
+    except ModuleNotFoundError:
+        return False
 
 
 def require_extra(feature: str, extra: str, *modules: str) -> None:

@@ -1,7 +1,7 @@
 """What the pipeline needs from each of its stages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -31,6 +31,10 @@ class Model(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    def named(self, name: str) -> "Model":
+        """Another model on the same backend, under the same key."""
+        ...
 
     async def sample(
         self,
@@ -127,6 +131,8 @@ class Attempt:
     verdict: Verdict
     tokens: int = 0
     """Prompt and completion tokens that it cost."""
+    inputs: list[list[float]] = field(default_factory=list)
+    """See `Detection.inputs`."""
 
 
 class Ask(Protocol):

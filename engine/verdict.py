@@ -1,5 +1,6 @@
 """The verdict that clients receive. Keys may be added, never changed."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -57,3 +58,13 @@ class Verdict(Struct, kw_only=True):
         if self.flagged is None:
             return "unscored"
         return "flagged" if self.flagged else "clear"
+
+
+def riskiest(verdicts: Sequence[Verdict]) -> Verdict:
+    """Unknown is not safe: what could not be checked ranks below a flag and above a clear answer."""
+
+    def risk(verdict: Verdict) -> tuple[bool, bool, float]:
+        score = -1 if verdict.score is None else verdict.score
+        return bool(verdict.flagged), verdict.reason in COULD_NOT_CHECK, score
+
+    return verdicts[0] if len(verdicts) == 1 else max(verdicts, key=risk)

@@ -1,0 +1,80 @@
+"""JSON as real clients and servers write it.
+
+msgspec does the work. The standard library takes over for what msgspec refuses: lone surrogates,
+numbers out of range, and the bare `NaN` and `Infinity` that Python servers send.
+"""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from .errors import ApiError, bad_response
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 128
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _NonFinite(float):
+    """msgspec would write a plain non-finite float as null. It refuses this type instead."""
+
+
+def _parse_float(text: str) -> float:
+    value = float(text)
+    return value if math.isfinite(value) else _NonFinite(value)
+
+
+def decode(data: bytes) -> Any:
+    """Raises `ValueError` or `RecursionError`."""
+    try:
+        return _decode(data)
+    except ValueError:
+        return json.loads(data, parse_constant=_NonFinite, parse_float=_parse_float)
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except (TypeError, UnicodeEncodeError):
+        return json.dumps(value, separators=(",", ":"), default=msgspec.structs.asdict).encode()
+
+
+def decode_request(data: bytes) -> Json:
+    try:
+        body = decode(data)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The request body must be a JSON object.", code="invalid_json")
+    if data.count(b"{") + data.count(b"[") > MAX_DEPTH and _is_too_deep(body):
+        raise _too_deep()
+    return body
+
+
+def decode_reply(data: bytes) -> Json:
+    try:
+        body = decode(data)
+    except (ValueError, RecursionError):
+        raise bad_response("something that is not JSON") from None
+    if not isinstance(body, dict):
+        raise bad_response("JSON that is not an object")
+    return body
+
+
+def _is_too_deep(body: Json) -> bool:
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The request body is nested more than {MAX_DEPTH} levels deep.", code="too_deep")

@@ -1,0 +1,71 @@
+"""Lists of messages, which chat completions and Responses shape almost alike."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...engine.prompt import Message
+from ..codec import Json
+from .base import VERDICT_KEY
+
+_ROLES = {"developer": "system", "function": "tool"}
+_PARAGRAPH = "\n\n"
+
+
+def objects(value: Any) -> list[Json]:
+    """The objects in what should be a list of them. The backend is left to refuse a malformed request."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return _PARAGRAPH.join(part["text"] for part in _text_parts(content))
+
+
+def read_message(item: Json) -> Message:
+    role = str(item.get("role"))
+    return Message(_ROLES.get(role, role), text_of(item.get("content")))
+
+
+def ends_with_user_text(messages: Any) -> bool:
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and last.get("role") == "user" and bool(text_of(last.get("content")).strip())
+
+
+def with_final_text(messages: list[Json], text: str) -> list[Json]:
+    *earlier, last = messages
+    content = last["content"]
+    return [*earlier, last | {"content": text if isinstance(content, str) else _with_text(content, text)}]
+
+
+def clean_assistant_messages(messages: Any, notices: Sequence[str]) -> None:
+    for message in objects(messages):
+        if message.get("role") != "assistant":
+            continue
+        message.pop(VERDICT_KEY, None)
+        if isinstance(content := message.get("content"), str):
+            message["content"] = _without_notice(content, notices)
+        for part in _text_parts(content):
+            part["text"] = _without_notice(part["text"], notices)
+
+
+def _without_notice(text: str, notices: Sequence[str]) -> str:
+    for notice in notices:
+        text = text.removesuffix(notice)
+    return text
+
+
+def _text_parts(content: Any) -> Iterator[Json]:
+    return (part for part in objects(content) if isinstance(part.get("text"), str))
+
+
+def _with_text(content: list[Any], text: str) -> list[Any]:
+    """Deal the paragraphs of `text` back to the text parts. Images and other parts keep their places."""
+    parts = [dict(part) if isinstance(part, dict) else part for part in content]
+    *others, last = _text_parts(parts)
+    paragraphs = text.split(_PARAGRAPH)
+    for part in others:
+        count = part["text"].count(_PARAGRAPH) + 1
+        part["text"], paragraphs = _PARAGRAPH.join(paragraphs[:count]), paragraphs[count:]
+    last["text"] = _PARAGRAPH.join(paragraphs)
+    return parts

@@ -1,0 +1,123 @@
+"""POST /v1/responses."""
+
+from collections.abc import Iterator, Sequence
+
+from ...engine.delivery import Delivery
+from ...engine.draft import Draft
+from ...engine.pause_filter import without_pauses
+from ...engine.prompt import Message, Prompt
+from ..codec import Json
+from ..errors import ReportedError, bad_response
+from ..logprobs import read_entries, trim_entries
+from . import messages
+from .base import Dialect, StreamDialect, count_or_zero
+from .messages import objects
+from .output_items import mark_blocked, message_item, text_part, text_parts
+from .responses_stream import ResponsesStream
+
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class Responses(Dialect):
+    path = "/v1/responses"
+    conversation_key = "input"
+    # With an id of its choosing, a client could store an answer under another answer's verdict.
+    unguardable_options = (*Dialect.unguardable_options, "background", "enable_response_messages", "request_id")
+
+    def unguardable_option(self) -> str | None:
+        hides_reasoning = self.body.get("include_reasoning", True) not in (True, None)
+        return "include_reasoning" if hides_reasoning else super().unguardable_option()
+
+    @property
+    def can_swap_mid_stream(self) -> bool:
+        # The client already has the id under which the backend stores the first answer.
+        return self.body.get("store") is False
+
+    def _included(self) -> list[object]:
+        included = self.body.get("include")
+        return included if isinstance(included, list) else []
+
+    def _alternatives_wanted(self) -> int | None:
+        return count_or_zero(self.body.get("top_logprobs")) if _LOGPROBS in self._included() else None
+
+    def _logprob_options(self, alternatives: int) -> Json:
+        others = [each for each in self._included() if each != _LOGPROBS]
+        return {"include": [*others, _LOGPROBS], "top_logprobs": alternatives}
+
+    def clean_history(self, notices: Sequence[str]) -> None:
+        messages.clean_assistant_messages(self.body.get("input"), notices)
+
+    def prompt(self, context: tuple[str, ...], choice: int = 0) -> Prompt:
+        given, instructions, text = (self.body.get(key) for key in ("input", "instructions", "text"))
+        conversation = [Message("system", instructions)] if isinstance(instructions, str) else []
+        conversation += [Message("user", given)] if isinstance(given, str) else _read_items(objects(given))
+        shape = text.get("format") if isinstance(text, dict) else None
+        formatted = isinstance(shape, dict) and shape.get("type") not in (None, "text")
+        return Prompt(tuple(conversation), context, formatted or bool(self.body.get("structured_outputs")))
+
+    def ends_with_question(self) -> bool:
+        given = self.body.get("input")
+        return bool(given.strip()) if isinstance(given, str) else messages.ends_with_user_text(given)
+
+    def with_question(self, question: str) -> Json:
+        given = self.body["input"]
+        return self.body | {"input": question if isinstance(given, str) else messages.with_final_text(given, question)}
+
+    def read(self, reply: Json) -> list[Draft]:
+        if reply.get("status") == "failed" and reply.get("error"):
+            raise ReportedError(reply["error"])
+        if not isinstance(reply.get("output"), list):
+            raise bad_response("a response without a list of output items")
+        draft = Draft(truncated=reply.get("status") == "incomplete")
+        for item in objects(reply["output"]):
+            self._read_item(item, draft)
+        self.tidy_response(reply)
+        return [draft]
+
+    def _read_item(self, item: Json, draft: Draft) -> None:
+        kind = str(item.get("type"))
+        if kind == "reasoning":
+            draft.reasoning.append(messages.text_of(item.get("content")))
+        draft.calls_tool |= kind.endswith("_call")
+        draft.refused |= any(part.get("type") == "refusal" for part in objects(item.get("content")))
+        for part in text_parts(item):
+            draft.add_text(without_pauses(part["text"]) if self.drops_pauses else part["text"])
+            read_entries(draft, part.get("logprobs") or [])
+
+    def tidy_response(self, response: Json) -> None:
+        if self.asked and "top_logprobs" in response:
+            response["top_logprobs"] = self.body.get("top_logprobs", 0)
+        for item in objects(response.get("output")):
+            self.tidy_item(item)
+
+    def tidy_item(self, item: Json) -> None:
+        for part in text_parts(item):
+            self.tidy_part(part)
+
+    def tidy_part(self, part: Json) -> None:
+        """Take out the pauses, and the logprobs that the client did not ask for."""
+        if self.drops_pauses and isinstance(part.get("text"), str):
+            part["text"] = without_pauses(part["text"])
+        if self.asked and part.get("logprobs"):
+            if self.wanted is None:
+                part["logprobs"] = []
+            trim_entries(part["logprobs"], self.wanted or 0)
+
+    def write(self, reply: Json, deliveries: Sequence[Delivery]) -> None:
+        (delivery,) = deliveries
+        parts = [part for item in objects(reply["output"]) for part in text_parts(item)]
+        if delivery.kind == "block":
+            mark_blocked(reply, [message_item(text_part(delivery.addition))])
+        elif delivery.kind == "warn" and parts:
+            parts[-1]["text"] += delivery.addition
+
+    def stream(self) -> StreamDialect:
+        return ResponsesStream(self)
+
+
+def _read_items(items: list[Json]) -> Iterator[Message]:
+    for item in items:
+        if "role" in item:
+            yield messages.read_message(item)
+        elif str(item.get("type")).endswith("_output"):
+            yield Message("tool", messages.text_of(item.get("output")))

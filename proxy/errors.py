@@ -1,0 +1,42 @@
+"""Errors in the shape that OpenAI's clients expect."""
+
+from typing import Any
+
+from ..engine.errors import BackendError, ComeAgainError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(ComeAgainError):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+class BackendFault(ApiError, BackendError):
+    """`kind` is one of `unreachable`, `timeout`, `disconnected`, `bad_response` and `reported`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(504 if kind == "timeout" else 502, message, code=f"backend_{kind}")
+        self.kind = kind
+
+
+class ReportedError(BackendFault):
+    """An error that the backend itself sent in the middle of a stream. The client gets it as it was."""
+
+    def __init__(self, error: Any) -> None:
+        self._error = error if isinstance(error, dict) else {"message": str(error)}
+        super().__init__("reported", str(self._error.get("message", "The backend reported an error.")))
+
+    def body(self) -> dict[str, Any]:
+        return {"error": super().body()["error"] | self._error}
+
+
+def bad_response(problem: str) -> BackendFault:
+    return BackendFault("bad_response", f"The backend sent {problem}.")

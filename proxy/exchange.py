@@ -1,0 +1,177 @@
+"""One guarded request: its policy, its calls to the backend, and the judging of what comes back."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ..engine.delivery import Delivery, act
+from ..engine.draft import Draft
+from ..engine.errors import BackendError
+from ..engine.pipeline import Pipeline
+from ..engine.policy import Options, Policy, PolicyError
+from ..engine.stages import Attempt, Turn
+from . import codec
+from .codec import Json
+from .dialects.base import Dialect
+from .errors import ApiError
+from .rejections import rejects_logprobs
+from .served import ServedModel
+from .services import Services
+from .upstream import Headers, Reply
+
+OPTIONS_KEY = "comeagain"
+_PAUSE = "[PAUSE]"
+
+
+class BackendRefusal(Exception):
+    """The backend's own error response, which the client gets as it is."""
+
+    def __init__(self, reply: Reply, body: bytes) -> None:
+        self.status, self.headers, self.body = reply.status, reply.headers, body
+
+
+@dataclass(slots=True)
+class SecondAnswer(Attempt):
+    response: Json = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Result:
+    attempt: Attempt
+    delivery: Delivery
+    swapped: Json | None
+    """The response to deliver in place of the first, if asking again gave a better one."""
+
+
+class Exchange:
+    __slots__ = ("_headers", "_options", "_owner", "_policies", "dialect", "pipeline", "results", "services")
+
+    def __init__(self, services: Services, kind: type[Dialect], body: Json, owner: str, headers: Headers) -> None:
+        self.services = services
+        self._policies = services.policies
+        self._options = read_options(body.pop(OPTIONS_KEY, None))
+        self._owner = owner
+        self._headers = headers
+        self.dialect = dialect = kind(body)
+        dialect.clean_history(self._policies.notices)
+        model = ServedModel(services.upstream, model_named_in(body), headers)
+        turn = Turn(dialect.prompt(self._options.passages if self._options else ()), model, owner)
+        self.pipeline = Pipeline(services.stages, self._policy_of(model.name), turn)
+        self.results: list[Result] = []
+
+    async def open(self) -> Reply:
+        """Reprompt, and send the request on."""
+        body = self.dialect.body
+        if self.pipeline.policy.reprompt == "always":
+            if question := await self.pipeline.reprompt(self.dialect.ends_with_question()):
+                body = self._asking(self.dialect, question)
+        return await self._send(self.dialect, body)
+
+    def answered_by(self, model: str) -> None:
+        """A request may name an alias, or no model at all, and still gets the policy of the one that answers."""
+        pipeline = self.pipeline
+        if model and model != pipeline.model:
+            if model in self._policies.by_model and pipeline.model not in self._policies.by_model:
+                pipeline.policy = self._policy_of(model)
+            pipeline.model = model
+        client_chose = self._options is not None and self._options.action == "block"
+        if client_chose and self._policies.of(pipeline.model).action != "block":
+            if pipeline.policy.blocks_blindly(pipeline.model):
+                message = "The detector was not fitted on this model, so block needs comeagain.threshold."
+                raise ApiError(400, message, code="threshold_needed", param="comeagain.threshold")
+
+    async def conclude(self, draft: Draft, choice: int, released: int | None = None) -> Result:
+        """Judge one choice, ask again if it is flagged, and act. `released` is None unless text has streamed."""
+        pipeline = self.pipeline
+        prompt = pipeline.turn.prompt
+        prompt = self.dialect.prompt(prompt.context, choice) if choice else prompt
+        attempt = await pipeline.judge(draft, prompt)
+        if pipeline.policy.reprompt != "off":
+            attempt = await pipeline.ask_again(attempt, self._ask, self._obstacle(released))
+        swapped = attempt.response if isinstance(attempt, SecondAnswer) else None
+        self.results.append(Result(attempt, act(pipeline.policy, prompt, attempt, released or 0), swapped))
+        return self.results[-1]
+
+    def _obstacle(self, released: int | None) -> str | None:
+        if not self.dialect.ends_with_question():
+            return "not_a_user_message"
+        if not self.dialect.single_choice:
+            return "several_choices"
+        if released is not None:
+            return "already_streamed"
+        return "stored_response" if self.dialect.streamed and not self.dialect.can_swap_mid_stream else None
+
+    async def _ask(self, question: str, passages: Sequence[str] = ()) -> Attempt | None:
+        dialect = self.dialect.unstreamed()
+        try:
+            reply = await self._send(dialect, self._asking(dialect, question), timed=False)
+            response = codec.decode_reply(await reply.read())
+            draft = dialect.read(response)[0]
+        except (BackendError, BackendRefusal):
+            return None
+        if draft.calls_tool:
+            return None
+        judged = await self.pipeline.judge(draft, self.pipeline.turn.prompt, passages)
+        usage = response.get("usage")
+        tokens = usage.get("total_tokens") or 0 if isinstance(usage, dict) else 0
+        return SecondAnswer(judged.answer, judged.verdict, tokens, judged.inputs, response)
+
+    def _asking(self, dialect: Dialect, question: str) -> Json:
+        dialect.drops_pauses = question.count(_PAUSE) > self.pipeline.turn.prompt.question.count(_PAUSE)
+        return dialect.with_question(question)
+
+    async def _send(self, dialect: Dialect, body: Json, timed: bool = True) -> Reply:
+        """With logprobs if the backend will have it, and otherwise as the client wrote it."""
+        policy, rejections = self.pipeline.policy, self.services.rejections
+        began = time.perf_counter()
+        try:
+            # Where a missing score changes what is delivered, it is worth a call to ask every time.
+            if policy.action == "flag" and rejections.expects(self._owner, dialect):
+                return await self._post(body)
+            try:
+                return await self._post(dialect.with_logprobs(body, policy.detector.alternatives))
+            except BackendRefusal as refusal:
+                if not (dialect.asked and rejects_logprobs(refusal.status, refusal.body)):
+                    raise
+            dialect.asked = 0
+            reply = await self._post(body)
+            rejections.remember(self._owner, dialect)
+            return reply
+        finally:
+            if timed:
+                self.pipeline.count_time("backend", began)
+
+    async def _post(self, body: Json) -> Reply:
+        reply = await self.services.upstream.send("POST", self.dialect.path, codec.encode(body), self._headers)
+        if reply.status != 200:
+            raise BackendRefusal(reply, await reply.read())
+        return reply
+
+    def _policy_of(self, model: str) -> Policy:
+        policy = with_options(self._policies.of(model), self._options)
+        if policy.action == "block" and (option := self.dialect.unguardable_option()):
+            message = f"Answers to this model are checked before they are sent, which {option} would prevent."
+            raise ApiError(400, message, code="unguardable_option", param=option)
+        return policy
+
+
+def read_options(value: Any) -> Options | None:
+    try:
+        return None if value is None else msgspec.convert(value, Options)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise ApiError(400, f"Bad {OPTIONS_KEY} option: {error}", "invalid_option", OPTIONS_KEY) from None
+
+
+def with_options(policy: Policy, options: Options | None) -> Policy:
+    try:
+        return policy.with_options(options) if options else policy
+    except PolicyError as error:
+        raise ApiError(400, str(error), code="option_not_allowed", param=OPTIONS_KEY) from None
+
+
+def model_named_in(body: Json) -> str:
+    name = body.get("model")
+    return name if isinstance(name, str) else ""

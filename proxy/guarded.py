@@ -1,0 +1,58 @@
+"""The guarded routes."""
+
+import time
+
+from ..engine.verdict import Verdict, riskiest
+from . import codec
+from .client import JSON_TYPE, Client
+from .codec import Json
+from .dialects.base import VERDICT_KEY, Dialect
+from .errors import bad_response
+from .exchange import BackendRefusal, Exchange, model_named_in
+from .recording import record
+from .relay import Relay
+from .services import Services
+from .upstream import Headers, Reply
+
+_FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
+
+
+async def guard(services: Services, kind: type[Dialect], client: Client, data: bytes) -> None:
+    exchange = Exchange(services, kind, codec.decode_request(data), client.owner, client.headers)
+    try:
+        reply = await exchange.open()
+    except BackendRefusal as refusal:
+        services.metrics.count_refusal(refusal.status)
+        await client.respond(refusal.status, refusal.headers, refusal.body)
+        return
+    with reply:
+        if reply.is_event_stream != exchange.dialect.streamed:
+            raise bad_response("a stream" if reply.is_event_stream else "no stream where one was asked for")
+        await (Relay(exchange, client, reply).run() if reply.is_event_stream else _whole(exchange, client, reply))
+
+
+async def _whole(exchange: Exchange, client: Client, reply: Reply) -> None:
+    began = time.perf_counter()
+    data = await reply.read()
+    exchange.pipeline.count_time("backend", began)
+    response = await judge_response(exchange, codec.decode_reply(data))
+    record(exchange, client, response.get("id"))
+    headers = [header for header in reply.headers if header[0] != b"content-type"]
+    headers += [JSON_TYPE, *verdict_headers(response[VERDICT_KEY])]
+    await client.respond(200, headers, codec.encode(response))
+
+
+async def judge_response(exchange: Exchange, response: Json) -> Json:
+    """The response as the client gets it."""
+    exchange.answered_by(model_named_in(response))
+    drafts = exchange.dialect.read(response)
+    results = [await exchange.conclude(draft, choice) for choice, draft in enumerate(drafts)]
+    response = results[0].swapped or response
+    exchange.dialect.write(response, [result.delivery for result in results])
+    response[VERDICT_KEY] = riskiest([result.delivery.verdict for result in results])
+    return response
+
+
+def verdict_headers(verdict: Verdict) -> Headers:
+    headers = [(b"x-hallucination-flagged", _FLAGGED[verdict.flagged])]
+    return headers if verdict.score is None else [*headers, (b"x-hallucination-score", b"%r" % verdict.score)]

@@ -1,0 +1,56 @@
+"""Come Again from Python: the app to mount, and a verdict with no server."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from ..engine.detect import load_detector
+from ..engine.errors import ComeAgainError
+from ..engine.pipeline import Pipeline, Stages
+from ..engine.policy import Policy
+from ..engine.stages import Evaluator, Reprompter, Turn, Verifier
+from ..engine.verdict import riskiest
+from . import codec
+from .app import App
+from .dialects import DIALECTS
+from .exchange import model_named_in
+from .served import ServedModel
+from .settings import Settings
+from .upstream import Upstream
+
+_load_detector = cache(load_detector)
+
+
+def create_app(
+    settings: Settings,
+    *,
+    reprompter: Reprompter | None = None,
+    verifier: Verifier | None = None,
+    evaluator: Evaluator | None = None,
+    evaluator_fallback: bool = False,
+) -> App:
+    """The ASGI app. `comeagain.engine.stages` says what each optional stage must do."""
+    return App(settings, Stages(reprompter, verifier, evaluator, evaluator_fallback))
+
+
+def score(request: Any, response: Any, *, detector: str = "default", threshold: float | None = None) -> dict[str, Any]:
+    """The verdict on a whole exchange of any of the three APIs, as the proxy would send it.
+
+    Each side is a dict, or an object of the OpenAI SDK. The request must have asked for logprobs.
+    """
+    body, reply = _plain_copy(request), _plain_copy(response)
+    kind = next((kind for kind in DIALECTS if kind.conversation_key in body), None)
+    if kind is None:
+        raise ComeAgainError("The request has none of messages, input and prompt.")
+    dialect = kind(body)
+    model = ServedModel(Upstream(Settings()), model_named_in(reply) or model_named_in(body))
+    policy = Policy(_load_detector(detector), threshold=threshold)
+    pipeline = Pipeline(Stages(), policy, Turn(dialect.prompt(()), model))
+    drafts = enumerate(dialect.read(reply))
+    verdicts = [pipeline.score(draft, dialect.prompt((), choice)).verdict for choice, draft in drafts]
+    return codec.decode(codec.encode(riskiest(verdicts)))
+
+
+def _plain_copy(value: Any) -> codec.Json:
+    plain = dict(value) if isinstance(value, Mapping) else value.model_dump(mode="json", warnings=False)
+    return codec.decode(codec.encode(plain))

@@ -1,0 +1,66 @@
+"""Reads logprob entries into tokens, and cuts them back to what the client asked for."""
+
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from ..engine.answer import Alternative, Token
+from ..engine.draft import Draft
+from .codec import Json
+
+_TOKENS = list[Token]
+
+
+def read_entries(draft: Draft, entries: Any) -> None:
+    """Entries as chat completions and Responses give them."""
+    try:
+        draft.tokens += msgspec.convert(entries, _TOKENS)
+    except (msgspec.ValidationError, UnicodeEncodeError):
+        try:
+            draft.tokens += [_token(entry) for entry in entries]
+        except (TypeError, KeyError, AttributeError, ValueError, OverflowError):
+            draft.malformed = True
+
+
+def read_columns(draft: Draft, logprobs: Json) -> None:
+    """The parallel arrays of legacy completions."""
+    try:
+        columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs.get("top_logprobs") or ()
+        draft.tokens += [
+            # The first token of an echoed prompt has no probability.
+            Token(_text(text), float(logprob or 0), [Alternative(*pair) for pair in (top or {}).items()])
+            for text, logprob, top in zip_longest(*columns)
+        ]
+    except (TypeError, KeyError, AttributeError, ValueError, OverflowError):
+        draft.malformed = True
+
+
+def trim_entries(entries: Any, alternatives: int) -> None:
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict) and isinstance(top := entry.get("top_logprobs"), list):
+            del top[alternatives:]
+
+
+def trim_columns(logprobs: Json, alternatives: int) -> None:
+    """Keep the best alternatives, and the sampled token, which this API always lists."""
+    for sampled, top in zip(logprobs.get("tokens") or (), logprobs.get("top_logprobs") or (), strict=False):
+        for text in sorted(top or (), key=lambda text: -top[text])[alternatives:]:
+            if text != sampled:
+                del top[text]
+
+
+def _token(entry: Json) -> Token:
+    top = [Alternative(_text(each["token"]), _logprob(each)) for each in entry.get("top_logprobs") or ()]
+    return Token(_text(entry["token"]), _logprob(entry), top)
+
+
+def _logprob(entry: Json) -> float:
+    # Servers that cannot write minus infinity write null.
+    return float("-inf") if entry["logprob"] is None else float(entry["logprob"])
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("A token must be text.")
+    return value

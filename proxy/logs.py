@@ -1,0 +1,51 @@
+"""Logs as JSON lines. They hold no keys, prompts or answers."""
+
+import logging
+import sys
+import time
+import traceback
+from contextvars import ContextVar
+
+from . import codec
+from .client import Client
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": record.created, "level": record.levelname.lower(), "message": record.getMessage()}
+        if current := request_id.get():
+            line["request_id"] = current
+        if record.exc_info and record.exc_info[0]:
+            # An exception's own message can quote the text that it choked on.
+            frames = traceback.extract_tb(record.exc_info[2])
+            line["exception"] = record.exc_info[0].__name__
+            line["traceback"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
+        return codec.encode(line).decode()
+
+
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("comeagain").setLevel(logging.INFO)
+
+
+def log_request(client: Client, route: str, status: int) -> None:
+    """Written directly: going through `logging` would cost a tenth of a short request."""
+    line = {
+        "time": time.time(),
+        "level": "info",
+        "message": "request",
+        "request_id": client.request_id,
+        "route": route,
+        "status": status,
+        "ms": round((time.perf_counter() - client.began) * 1000, 2),
+        **client.facts,
+    }
+    try:
+        sys.stderr.write(codec.encode(line).decode() + "\n")
+    except OSError:
+        # A full disk must not fail a request.
+        return

@@ -1,0 +1,45 @@
+"""What all the requests of one worker share."""
+
+from ..engine.pipeline import Stages
+from .metrics import Metrics
+from .policies import Policies
+from .rejections import Rejections
+from .settings import Settings
+from .store import Store, open_store
+from .traces import Traces
+from .upstream import Upstream
+
+
+class Services:
+    def __init__(self, settings: Settings, stages: Stages) -> None:
+        self.settings = settings
+        self.stages = stages
+        self.policies = Policies(settings)
+        self.upstream = Upstream(settings)
+        self.rejections = Rejections()
+        self.metrics = Metrics()
+        self.traces = Traces(settings.traces) if settings.traces else None
+        self.store = None if settings.store == "off" else self._open_store()
+        self.started = False
+
+    def _open_store(self) -> Store:
+        return open_store(
+            self.settings.store,
+            retention_days=self.settings.store_days,
+            max_records=self.settings.store_max_records,
+            keep_text=self.settings.store_text,
+            on_error=lambda operation: self.metrics.store_errors.labels(operation).inc(),
+        )
+
+    async def start(self) -> None:
+        self.started = True
+        if self.store:
+            await self.store.start()
+
+    async def aclose(self) -> None:
+        await self.upstream.aclose()
+        if self.store:
+            await self.store.close()
+        if self.traces:
+            self.traces.close()
+        self.metrics.close()
