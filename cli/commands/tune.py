@@ -1,0 +1,108 @@
+"""`comeagain tune`"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...engine.errors import ComeAgainError, require_extra
+from ...engine.reprompt.pauses import PAUSE, Pauser
+from ...models.tuning.examples import draw_syllabus
+from ...models.tuning.recipe import PRESETS, Method, Preset, Recipe, Teacher
+from ...models.tuning.record import Record
+from ..settings import Settings
+from ..settings.embedded import DEFAULT_MODEL
+from ..settings.flags import with_settings
+from ..stages import pauses
+from ..tuning_data import read_commonsense, read_squad
+from ..tuning_progress import show_progress
+
+DEFAULT = Recipe(model=DEFAULT_MODEL)
+
+
+def _size(help_text: str, least: float = 1) -> Any:
+    return typer.Option(help=help_text, min=least, rich_help_panel="In place of the preset's values")
+
+
+@with_settings("model", "max_pauses", "concreteness_ratings")
+def command(
+    settings: Settings,
+    out: Annotated[Path, typer.Option(help="The checkpoint's folder. A run that was stopped carries on.")],
+    preset: Annotated[Preset, typer.Option(help="quick suits two cores, and full a GPU.")] = "quick",
+    method: Annotated[Method, typer.Option(help="The paper's method, or a baseline.")] = DEFAULT.method,
+    teacher: Annotated[
+        Teacher,
+        typer.Option(help="plain imitates the small model, and proxy only what tuning changed in it."),
+    ] = DEFAULT.teacher,
+    small_model: Annotated[
+        str, typer.Option(help="It must share --model's tokenizer.")
+    ] = DEFAULT.small_model,
+    squad: Annotated[str, typer.Option(help="SQuAD, as a hub name or a file.")] = DEFAULT.squad,
+    commonsense: Annotated[str, typer.Option(help="CommonsenseQA, likewise.")] = DEFAULT.commonsense,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the examples and their order.")] = 0,
+    squad_examples: Annotated[int | None, _size("SQuAD examples for the small model.")] = None,
+    examples: Annotated[int | None, _size("CommonsenseQA examples for --model.")] = None,
+    held_out: Annotated[int | None, _size("Questions from each data set to measure accuracy on.")] = None,
+    epochs: Annotated[int | None, _size("Passes over the examples.")] = None,
+    batch_size: Annotated[int | None, _size("Examples in a step, over all processes.")] = None,
+    learning_rate: Annotated[float | None, _size("Of the last layer, or of the adapters.", least=0)] = None,
+) -> None:
+    """Teach a model to read pause tokens, and write a checkpoint that vLLM can serve."""
+    require_extra("Tuning", "tune", "torch", "transformers", "accelerate")
+    pauses.check_extras(settings)
+    sizes = {
+        "squad_examples": squad_examples,
+        "examples": examples,
+        "held_out": held_out,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+    }
+    recipe = Recipe(
+        model=settings.model or DEFAULT_MODEL,
+        small_model=small_model,
+        method=method,
+        teacher=teacher,
+        squad=squad,
+        commonsense=commonsense,
+        seed=seed,
+        **PRESETS[preset] | {name: size for name, size in sizes.items() if size is not None},
+    )
+    _tune(recipe, settings, out)
+
+
+def _tune(recipe: Recipe, settings: Settings, out: Path) -> None:
+    data = read_squad(recipe.squad), read_commonsense(recipe.commonsense)
+
+    from ...models.tuning.compatibility import check_models
+    from ...models.tuning.run import Run
+
+    check_models(recipe)
+    pauser = Pauser(pauses.load_tagger(settings), cap=settings.max_pauses)
+    syllabus = draw_syllabus(*data, recipe, pauser.tag)
+    try:
+        with show_progress() as progress:
+            run = Run(recipe, syllabus, pauser, out, progress)
+            record = run.complete()
+    except OSError as error:
+        raise ComeAgainError(f"Cannot write to {out}: {error.strerror or error}.") from None
+    if run.is_main:
+        typer.echo("\n".join(_summary(record, out)))
+
+
+def _summary(record: Record, out: Path) -> list[str]:
+    folder = shlex.quote(str(out))
+    low, high = record.cuts
+    lines = [f"{out} holds {record.recipe.model}, tuned to read {PAUSE} as one token."]
+    if accuracy := record.accuracy:
+        lines.append(
+            f"Right on {accuracy.questions} held-out questions: {accuracy.untuned:.1%} before; after, "
+            f"{accuracy.tuned_with_pauses:.1%} with pauses and {accuracy.tuned_without_pauses:.1%} without."
+        )
+    return [
+        *lines,
+        f"Serve it:      comeagain serve --model {folder}",
+        f"Or with vLLM:  vllm serve {folder}",
+        f"               comeagain serve --upstream http://127.0.0.1:8000 --pause-cuts {low},{high}",
+    ]

@@ -1,0 +1,59 @@
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from comeagain.engine.errors import ComeAgainError
+from comeagain.models.tuning.compatibility import ARCHITECTURES, check_models
+from comeagain.models.tuning.learner import Learner
+from comeagain.models.tuning.vocabulary import Vocabulary
+from support.tuning import tiny_recipe, write_model
+
+FAMILIES = sorted(
+    family for family, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name in ARCHITECTURES
+)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_listed_architecture_trains_and_saves_what_it_learnt(tmp_path, family):
+    name = write_model(tmp_path / "base", family)
+    vocabulary = Vocabulary(name)
+    learner = Learner(name, vocabulary, torch.device("cpu"))
+    learner.unfreeze("reverse-proxy")
+    prompt = [5, 6, vocabulary.pause, 7]
+    learner([prompt], [[8]]).square().mean().backward()
+    learner.pause.data += 0.1 * learner.pause.grad.sign()
+    learnt = learner.answer([prompt], 2)[1][:1]
+    learner.merge()
+    learner.save(tmp_path / "out")
+    served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(
+        torch.tensor([prompt])
+    ).logits
+    assert learner.pause.grad.any()
+    torch.testing.assert_close(served[:, -1, : vocabulary.pause].float(), learnt, atol=0.1, rtol=0)
+
+
+def test_a_small_model_with_another_tokenizer_is_refused_unless_unused(tiny, tmp_path):
+    other = write_model(tmp_path, size=300)
+    check_models(tiny_recipe(tiny, small_model=other, method="lora"))
+    with pytest.raises(ComeAgainError, match="their tokenizers differ"):
+        check_models(tiny_recipe(tiny, small_model=other))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"family": "gemma2"}, "Gemma2ForCausalLM, which vLLM is not known to load"),
+        ({"template": None}, "no chat template"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+    ],
+)
+def test_a_model_that_could_not_be_served_is_refused(tmp_path, options, cause):
+    with pytest.raises(ComeAgainError, match=cause):
+        check_models(tiny_recipe(write_model(tmp_path, **options)))
+
+
+def test_a_tuned_model_is_not_tuned_again(tmp_path):
+    Vocabulary(write_model(tmp_path)).tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(ComeAgainError, match="already has a"):
+        check_models(tiny_recipe(str(tmp_path)))
