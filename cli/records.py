@@ -1,7 +1,6 @@
 """Reads the tables that users bring: CSV, TSV, JSON Lines, JSON, any of them gzipped, or a hub data set."""
 
 import ast
-import codecs
 import csv
 import gzip
 import io
@@ -28,12 +27,11 @@ SOURCE_HELP = (
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 _SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".xlsx", ".parquet"}
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_DELIMITERS = ",\t;|"
+_MOST_TITLE_LINES = 10
+_HEADER_NAME = re.compile(r"[^\W\d][\w.-]*(?:\s[\w.-]+){0,2}")
+_ONLY_COLUMN = re.compile("question|prompt|query|input|instruction|messages|text", re.IGNORECASE)
+_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0", "0.0"), False
 )
@@ -140,7 +138,7 @@ def _refuse_repeats(names: Iterable[str], where: str) -> None:
 
 
 def _clean(value: Any) -> str:
-    return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", str(value))).strip()
+    return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", str(value))).replace("\xa0", " ").strip()
 
 
 def _unpack(cell: str, separator: str | None) -> Any:
@@ -167,9 +165,10 @@ def _flatten(value: Any) -> Iterator[str]:
 
 
 def _file_rows(path: Path) -> Rows:
-    text = _decode(_read(path), path)
-    delimited = {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes[-2:]}
-    if re.match(r"\s*[\[{]", text) and not delimited:
+    text = _FENCE.sub("", _decode(_read(path), path))
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    looks_like_json = text.lstrip().startswith(("[", "{")) and not suffixes & {".csv", ".tsv"}
+    if looks_like_json or suffixes & {".json", ".jsonl", ".ndjson"}:
         return _json_rows(text, path)
     return _csv_rows(text, path)
 
@@ -189,26 +188,27 @@ def _read(path: Path) -> bytes:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    """By the byte order mark, else as UTF-8, else as Excel on Windows saves it."""
-    marked = [encoding for mark, encoding in _ENCODINGS if data.startswith(mark)]
-    if not marked and b"\0" in data[:4096]:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start]
+        if not before.isascii():
+            line = before.count(b"\n") + 1
+            raise ComeAgainError(f"{path}, line {line}: not valid text. Save the file as UTF-8.") from None
+        text = data.decode("cp1252", errors="replace")  # As Excel saves CSV on Windows.
+    if "\0" in text[:4096]:
         raise ComeAgainError(f"{path} is not a text file. Save it as CSV or JSON Lines, in UTF-8.")
-    for encoding in marked[:1] or ("utf-8-sig", "cp1252"):
-        try:
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise ComeAgainError(f"{path} is in an encoding that cannot be recognised. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def _json_rows(text: str, path: Path) -> Rows:
     """One loop reads JSON Lines, objects spread over several lines, and one array of objects."""
-    decoder, gap = json.JSONDecoder(parse_constant=lambda _: None), re.compile(r"[\s\ufeff]*")
+    decoder, visible = json.JSONDecoder(parse_constant=lambda _: None), re.compile(r"[^\s\ufeff]")
     start = end = 0
     line = 1
-    while (following := gap.match(text, end).end()) < len(text):  # pyright: ignore[reportOptionalMemberAccess]
-        line += text.count("\n", start, following)
-        start = following
+    while following := visible.search(text, end):
+        line += text.count("\n", start, following.start())
+        start = following.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -235,21 +235,20 @@ def _csv_rows(text: str, path: Path) -> Rows:
             cells = [",".join(cells)]
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ComeAgainError(
-                f"{where}: {len(cells)} cells under {len(names)} headers. Quote cells that hold the separator."
+                f"{where}: {len(cells)} cells under {len(names)} headers. Quote those that hold a separator."
             )
         padded = zip(names, chain(cells, [""] * len(names)), strict=False)
         yield where, {name: cell for name, cell in padded if name}
 
 
 def _csv_lines(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    first = text.lstrip("\n ").partition("\n")[0]
-    hint = re.fullmatch(r'"?sep=(.)"?', first, re.IGNORECASE)
-    delimiter = hint[1] if hint else max(",\t;|", key=re.sub(r'"[^"]*"', "", first).count)
+    skipped, delimiter = _find_header(text.split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1])
+    text = text.split("\n", skipped)[-1]
     # Tab-separated files often hold bare quotation marks, as in: "Hey Jude" was sung by whom?
     bare = delimiter == "\t" and not _is_well_quoted(text)
     csv.field_size_limit(MAX_CELL)
     quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-    source = io.StringIO(text.replace(first, "", 1) if hint else text)
+    source = io.StringIO("\n" * skipped + text)
     reader = csv.reader(source, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -259,6 +258,18 @@ def _csv_lines(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise ComeAgainError(f"{path}, line {line}: not valid CSV ({error}). Check its quotes.") from None
+
+
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """How many lines stand above the header, such as a title or Excel's `sep=;`, and the delimiter."""
+    for number, line in enumerate(lines):
+        delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count)
+        names = [name for cell in line.split(delimiter) if (name := cell.strip('" '))]
+        if len(names) > 1 and all(_HEADER_NAME.fullmatch(name) for name in names):
+            return number, delimiter
+        if len(names) == 1 and _ONLY_COLUMN.fullmatch(names[0]):
+            return number, delimiter
+    return 0, max(_DELIMITERS, key=next(filter(None, lines), "").count)
 
 
 def _is_well_quoted(text: str) -> bool:

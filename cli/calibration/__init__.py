@@ -1,0 +1,1 @@
+"""Fits a detector to one model's answers."""
