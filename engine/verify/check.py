@@ -1,0 +1,155 @@
+"""The check itself. It is slow and synchronous, so it runs in the model process."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from msgspec import Struct
+
+from ..detect.categories import categorise
+from ..entailment import Entailment, Inference
+from ..prompt import Prompt
+from ..verdict import Span
+from .claims import claims
+from .evidence import Evidence
+from .features import Features, describe, entailment_features
+from .gather import gather
+from .matching import Match
+from .report import EvidenceReport, Label, Passage, SentenceCheck
+from .request import question_of
+from .weights import Genre, Method, Origin, Scale, Weights
+
+SHORT_ANSWER = 2
+"""Claims."""
+ON_TOPIC = 0.4
+"""Evidence must hold this share of a claim and its question before it can refute it."""
+PAIRS_BETWEEN_DEADLINES = 8
+
+_UNRELATED = Inference(0.0, 1.0, 0.0)
+
+
+class Check(Struct):
+    prompt: Prompt
+    answer: str
+    found: Sequence[Passage] = ()
+    """What the sources returned."""
+    expires: float = math.inf
+    """By the wall clock, which processes share. Work that nobody waits for any more is dropped."""
+
+
+class Finding(Struct, kw_only=True):
+    report: EvidenceReport
+    spans: list[Span] = []
+    method: Method = "words"
+    origin: Origin = "request"
+    genre: Genre = "reply"
+
+
+@dataclass
+class Checker:
+    weights: Weights
+    entailment: Entailment | None
+
+    def __call__(self, job: Check) -> Finding:
+        if time.time() > job.expires:
+            return Finding(report=EvidenceReport(reason="deadline"))
+        passages, origin = gather(job.prompt, job.answer, job.found)
+        if not passages:
+            return Finding(report=EvidenceReport(reason="no_evidence"))
+        matches = match_claims(job.answer, question_of(job.prompt), Evidence(passages))
+        if not matches:
+            return Finding(report=EvidenceReport(reason="nothing_to_check"))
+        try:
+            rows = self.features(matches, job.expires)
+        except TimeoutError:
+            return Finding(report=EvidenceReport(reason="deadline"))
+        return self._judge(job.answer, matches, rows, origin)
+
+    def features(self, matches: Sequence[Match], expires: float = math.inf) -> list[Features]:
+        rows = describe(matches, self.weights.filler)
+        if self.entailment is None:
+            return rows
+        inferences = infer(self.entailment, matches, expires)
+        return [row | entailment_features(inference) for row, inference in zip(rows, inferences, strict=True)]
+
+    def _judge(self, answer: str, matches: list[Match], rows: list[Features], origin: Origin) -> Finding:
+        method, genre = "words" if self.entailment is None else "entailment", genre_of(matches)
+        scale = self.weights.scales[method][genre]
+        checks = [_check_claim(match, row, scale) for match, row in zip(matches, rows, strict=True)]
+        labels = {check.label for check in checks}
+        report = EvidenceReport(
+            label=next(label for label in ("refute", "not_enough_info", "support") if label in labels),
+            support=round(1 - scale.answer_risk([1 - check.support for check in checks]), 4),
+            sentences=checks,
+        )
+        spans = [
+            Span(start, end, answer[start:end], round(1 - check.support, 4), categorise(answer, start, end))
+            for match, check in zip(matches, checks, strict=True)
+            if check.label != "support"
+            for start, end in self._unsupported(match)
+        ]
+        return Finding(report=report, spans=spans, method=method, origin=origin, genre=genre)
+
+    def _unsupported(self, match: Match) -> Iterator[tuple[int, int]]:
+        """Runs of the terms to blame, or the whole claim if no term stands out."""
+        claim = match.claim
+        blamed = {*match.replaced, *(term for term, _ in match.switches)}
+        blamed |= {t for t in match.unseen if t.kind != "word" or t.key not in self.weights.filler}
+        blamed = blamed or {*match.unseen, *match.misplaced}
+        if not blamed:
+            yield claim.start, claim.end
+        for is_blamed, group in groupby(claim.terms, blamed.__contains__):
+            if is_blamed:
+                run = list(group)
+                yield claim.start + run[0].start, claim.start + run[-1].end
+
+
+def match_claims(answer: str, question: str, evidence: Evidence) -> list[Match]:
+    return [Match(claim, evidence) for claim in claims(answer, question)]
+
+
+def infer(entailment: Entailment, matches: Sequence[Match], expires: float = math.inf) -> Iterator[Inference]:
+    for start in range(0, len(matches), PAIRS_BETWEEN_DEADLINES):
+        if time.time() > expires:
+            raise TimeoutError
+        batch = matches[start : start + PAIRS_BETWEEN_DEADLINES]
+        results = iter(entailment([(match.premise, match.claim.statement) for match in batch if match.near]))
+        yield from (next(results) if match.near else _UNRELATED for match in batch)
+
+
+def genre_of(matches: Sequence[Match]) -> Genre:
+    if len(matches) <= SHORT_ANSWER:
+        return "reply" if matches[0].claim.question else "statement"
+    return "record" if matches[0].evidence.switches else "prose"
+
+
+def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:
+    risk, claim = scale.claim_risk(row), match.claim
+    label: Label = "support"
+    if risk >= scale.doubt or not match.near:
+        label = "refute" if _conflicts(match, row) else "not_enough_info"
+    lines = [line for _, line in match.switches if label != "support"] or match.near
+    quoted = sorted({line.place: line for line in lines if line.source == lines[0].source}.values())
+    return SentenceCheck(
+        start=claim.start,
+        end=claim.end,
+        text=claim.text,
+        label=label,
+        support=round(1 - risk, 4),
+        quote=" … ".join(line.text for line in quoted) or None,
+        source=lines[0].source if lines else None,
+    )
+
+
+def _conflicts(match: Match, row: Features) -> bool:
+    """Entailment models call unrelated text a contradiction, and missing evidence is not refutation."""
+    if row["field_opposed"] or row["hours_differ"]:
+        return True
+    topic = [term for term in (*match.claim.terms, *match.asked) if term not in match.replaced]
+    shared = sum(term.key in match.near_keys for term in topic) / max(len(topic), 1)
+    if "contradiction" in row:
+        return shared >= ON_TOPIC and row["contradiction"] > 0
+    negated = row["negation_added"] or row["negation_dropped"]
+    return shared >= ON_TOPIC and bool(match.replaced or (negated and not match.unseen))

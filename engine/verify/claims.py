@@ -1,0 +1,100 @@
+"""What an answer asserts, one sentence at a time."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..text import sentences
+from .records import key_words
+from .terms import Term, terms
+
+BARE_TERMS = 8
+LONGEST_CLAIM = 600
+"""Characters. A longer sentence is checked in parts."""
+
+WH_WORD = re.compile(r"\b(?:how (?:many|much)|what|which|who|whom|whose|when|where|why|how)\b", re.I)
+_FRONTED = re.compile(
+    r"(?P<asked>.*?)\s+(?:do|does|did)\s+(?P<rest>.+)"
+    r"|(?:when|where|why|how)\s+(?:is|are|was|were)\s+(?P<subject>.+)",
+    re.I | re.S,
+)
+_VERB = re.compile(r"\w (?:is|are|was|were|has|have|had|do|does|did|can|will)\b")
+_YES_OR_NO = re.compile(r"\W*(yes|no)\W*", re.I)
+_CODE = re.compile(r"```(?!json).*?(?:```|\Z)", re.S)
+_PART = re.compile(rf"\S.{{0,{LONGEST_CLAIM - 1}}}(?!\S)|\S{{{LONGEST_CLAIM}}}", re.S)
+_JSON_KEY = re.compile(r'"([\w -]{1,64})"(?=\s*:)')
+_FURNITURE = re.compile(
+    r"^\W*(?:step )?\d{1,2}[.):](?!\d)|\[\d+\]|\b(?:passage|source|document)s? \d+(?:(?:,| and|, and) \d+)*"
+    r"|&\w{2,6};|\b(?:in|within) \d+ words|^\W*(?:yes|no|sure|certainly)[,.!]",
+    re.I,
+)
+_NO_ANSWER = re.compile(
+    r"\b(?:unable to (?:answer|provide|determine|find)|I (?:do not|don['’]t) (?:know|have)"
+    r"|I (?:cannot|can['’]t|could not|couldn['’]t) (?:answer|find|determine|say|provide)"
+    r"|(?:passages?|context|text|documents?) (?:provided |given )?do(?:es)?(?: not|n['’]t) "
+    r"(?:mention|say|state|provide|specify|contain)|let me know|I hope (?:this|that) helps)",
+    re.I,
+)
+
+
+class Claim(NamedTuple):
+    start: int
+    end: int
+    text: str
+    terms: list[Term]
+    """Their offsets are into `text`."""
+    statement: str
+    """What the entailment model reads: the sentence, joined with its question if it cannot stand alone."""
+    question: str
+    """Empty but for the sentence that answers it."""
+    bare: bool
+
+
+def claims(answer: str, question: str) -> list[Claim]:
+    """Code, questions, admissions of ignorance and courtesies assert nothing."""
+    found: list[Claim] = []
+    for start, end in _ranges(answer):
+        text = answer[start:end]
+        if text.endswith("?") or _NO_ANSWER.search(text):
+            continue
+        asked = "" if found or text.endswith(":") else question
+        own = terms(_FURNITURE.sub(_blank, _JSON_KEY.sub(_blank, text)))
+        if own or (asked and _YES_OR_NO.fullmatch(text)):
+            bare = bool(asked) and _is_bare(text, own, asked)
+            statement = _with_question(text, asked) if bare else _plain(text)
+            found.append(Claim(start, end, text, own, statement, asked, bare))
+    return found
+
+
+def _ranges(answer: str) -> Iterator[tuple[int, int]]:
+    for start, end in sentences(_CODE.sub(_blank, answer)):
+        yield from (part.span() for part in _PART.finditer(answer, start, end))
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def _plain(text: str) -> str:
+    named = _JSON_KEY.sub(lambda key: key_words(key[1]), text)
+    return re.sub(r"[*`{}]|\(\s*\)", "", _FURNITURE.sub("", named)).strip(" ,:-")
+
+
+def _is_bare(text: str, own: list[Term], question: str) -> bool:
+    asked = {term.key for term in terms(question)}
+    repeated = asked.intersection(term.key for term in own)
+    return len(own) <= BARE_TERMS and len(repeated) * 2 < len(asked) and not _VERB.search(text)
+
+
+def _with_question(answer: str, question: str) -> str:
+    """Rough grammar is enough: "When did it sink?" and "1912" give "it sink: 1912."."""
+    reply, question = _plain(answer).rstrip("."), question.rstrip("? ")
+    if verdict := _YES_OR_NO.fullmatch(answer):
+        rest = question.partition(" ")[2]
+        return f"{rest}." if verdict[1].lower() == "yes" else f"It is not true that {rest}."
+    asking = WH_WORD.search(question)
+    if asking is None:
+        return f"{question}: {reply}."
+    if asking.start() < 10 and (fronted := _FRONTED.fullmatch(question)):
+        return f"{fronted['rest'] or fronted['subject']}: {reply}."
+    return f"{question[: asking.start()]}{reply}{question[asking.end() :]}."

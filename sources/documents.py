@@ -1,0 +1,108 @@
+"""Reads an operator's files as passages."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pypdf
+from charset_normalizer import from_bytes
+
+from ..engine.verify.passages import cut
+from .markup import html_text, markdown_text
+
+LARGEST_FILE = 256 * 2**20
+
+_TEXT_FIELDS = ("text", "content", "contents", "body", "passage", "context", "page_content")
+_NAME_FIELDS = ("url", "source", "title", "id")
+
+# pypdf logs each flaw that it works around.
+logging.getLogger("pypdf").setLevel(logging.ERROR)
+
+Warn = Callable[[str], None]
+
+
+class Unreadable(Exception):
+    """Says why a file was skipped."""
+
+
+class Section(NamedTuple):
+    text: str
+    place: str = ""
+    """Where in the file, such as `page 3`."""
+    title: str = ""
+
+
+def read_passages(path: Path, warn: Warn) -> list[Section]:
+    """Raises `Unreadable`. Parts of a file that cannot be read go to `warn`."""
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise Unreadable(f"it is over {LARGEST_FILE >> 20} MB, so split it")
+        sections = READERS[path.suffix.lower()](path, warn)
+        passages = [part._replace(text=text) for part in sections for text in cut(_encodable(part.text))]
+    except OSError as error:
+        raise Unreadable(error.strerror or str(error)) from None
+    return passages
+
+
+def _encodable(text: str) -> str:
+    """JSON escapes and PDF fonts can both produce half a surrogate pair."""
+    return text.encode(errors="replace").decode()
+
+
+def _text(path: Path) -> str:
+    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+    match = from_bytes(path.read_bytes(), cp_isolation=encodings).best()
+    if match is None or "\0" in str(match):
+        raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _pdf(path: Path, warn: Warn) -> list[Section]:
+    try:
+        pages = [page.extract_text() for page in pypdf.PdfReader(path).pages]
+    except pypdf.errors.FileNotDecryptedError:
+        raise Unreadable("it needs a password") from None
+    except Exception as error:  # A damaged PDF can make pypdf raise nearly anything.
+        raise Unreadable(f"it is not a readable PDF ({error})") from None
+    if not any(map(str.strip, pages)):
+        raise Unreadable("it has no text layer, so run OCR on it first")
+    return [Section(text, f"page {number}") for number, text in enumerate(pages, 1)]
+
+
+def _json_lines(path: Path, warn: Warn) -> Iterator[Section]:
+    read, bad = 0, []
+    for number, line in enumerate(_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                yield _record(json.loads(line), number)
+                read += 1
+        except (ValueError, RecursionError):
+            bad.append(number)
+    if bad and not read:
+        raise Unreadable("it does not hold one JSON value on each line")
+    if bad:
+        warn(f"left out {len(bad)} of its lines as not JSON, the first being line {bad[0]}")
+
+
+def _record(record: Any, number: int) -> Section:
+    """A record without a text field is evidence as a whole."""
+    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    whole = record if isinstance(record, str) else json.dumps(record, ensure_ascii=False)
+    text = next((value for key in _TEXT_FIELDS if isinstance(value := fields.get(key), str)), whole)
+    name = next((f" ({str(fields[key])[:200]})" for key in _NAME_FIELDS if fields.get(key)), "")
+    return Section(text, _encodable(f"line {number}{name}"), _encodable(str(fields.get("title") or "")))
+
+
+def _whole(visible: Callable[[str], str]) -> Callable[[Path, Warn], list[Section]]:
+    return lambda path, warn: [Section(visible(_text(path)))]
+
+
+READERS = {
+    **dict.fromkeys((".txt", ".text", ".rst"), _whole(str)),
+    **dict.fromkeys((".md", ".markdown"), _whole(markdown_text)),
+    **dict.fromkeys((".html", ".htm"), _whole(html_text)),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
+    ".pdf": _pdf,
+}
