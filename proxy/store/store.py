@@ -56,6 +56,11 @@ class Store:
             await self.call("read", self._database.open)
         self._tasks = [asyncio.create_task(self._keep_flushing()), asyncio.create_task(self._keep_pruning())]
 
+    async def probe(self) -> None:
+        """Raise if the store cannot be opened. Unlike `start`, this prunes nothing."""
+        await asyncio.to_thread(self._database.open)
+        self._database.close()
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
