@@ -1,9 +1,12 @@
-"""The files that a calibration writes."""
+"""Files that commands write."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
-from ...engine.errors import ComeAgainError
+from ..engine.errors import ComeAgainError
 
 
 def check_writable(path: Path, *others: str | Path | None) -> None:
@@ -20,8 +23,15 @@ def check_writable(path: Path, *others: str | Path | None) -> None:
         raise ComeAgainError(f"Cannot write {path}: permission denied.")
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
     try:
-        path.write_text(text, encoding="utf-8", errors="replace")
+        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
     except OSError as error:
         raise ComeAgainError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def spreadsheet_text(text: str) -> str:
+    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -16,8 +16,8 @@ from ..calibration.cases import Asking, read_cases
 from ..calibration.collecting import Collector
 from ..calibration.feedback import read_feedback
 from ..calibration.items import Labelled
-from ..calibration.outputs import check_writable, write_text
 from ..calibration.thresholds import Promise
+from ..outputs import check_writable, writing
 from ..records import SOURCE_HELP
 from ..settings import Settings
 from ..settings.flags import with_settings
@@ -139,7 +139,8 @@ def _save(summary: "Summary", output: Path, report: Path) -> None:
     from ..calibration.report import render
 
     save_detector(summary.calibration.detector, output)
-    write_text(report, render(summary))
+    with writing(report) as file:
+        file.write(render(summary))
 
 
 def _show(summary: "Summary", output: Path, report: Path, evaluator: str | None) -> None:
