@@ -1,0 +1,91 @@
+"""`comeagain rewrite`: shows how a prompt would be reworded, and why."""
+
+import asyncio
+from functools import partial
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from ...engine.errors import ComeAgainError
+from ...engine.prompt import Prompt
+from ...engine.reprompt.linguistics import measure
+from ...engine.reprompt.pauses import PAUSE
+from ...engine.reprompt.protect import protected_ranges
+from ...engine.reprompt.report import Candidate, RepromptReport
+from ...engine.reprompt.worker import Worker
+from ...engine.stages import Turn
+from ..connect import served_model
+from ..settings import Settings
+from ..settings.flags import with_settings
+from ..stages import reprompt
+
+EXPLANATIONS = {
+    "too_close": "it differs by two words or fewer",
+    "not_a_rewording": "it is empty or runs on",
+    "changed_detail": "it changes a detail",
+    "not_entailed": "it does not mean the same",
+    "no_question": "it holds no question that may be reworded",
+    "no_paraphrase": "no paraphrase passed the gates",
+    "original_best": "the original scored best",
+    "too_long": "it is too long",
+    "deadline": "the deadline passed; raise --reprompt-deadline",
+    "backend_error": "the backend failed",
+}
+
+
+@with_settings("upstream", "upstream_key", "model", *reprompt.SETTINGS)
+def command(
+    settings: Settings,
+    prompt: Annotated[str, typer.Argument(help="The user's message.")],
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Show a prompt's paraphrases, with their scores, word attributions and pauses."""
+    if not prompt.strip():
+        raise ComeAgainError('The prompt is empty. Try: comeagain rewrite "Who wrote Emma?"')
+    reprompt.check_extras(settings)
+    worker, report = asyncio.run(_rewrite(settings, prompt))
+    if json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        _show(prompt, report, worker, Console(markup=False, highlight=False, emoji=False))
+
+
+async def _rewrite(settings: Settings, prompt: str) -> tuple[Worker, RepromptReport]:
+    async with served_model(settings) as model:
+        worker = reprompt.load_worker(settings)
+        reprompter = reprompt.build(settings, partial(asyncio.to_thread, worker))
+        return worker, await reprompter.rewrite(Turn(Prompt.of(prompt), model))
+
+
+def _show(prompt: str, report: RepromptReport, worker: Worker, console: Console) -> None:
+    scores = measure(prompt, worker.pauser.tag(prompt))
+    described = (f"{name} {getattr(scores, name):.1f} ({band})" for name, band in scores.bands().items())
+    console.print(", ".join(described).capitalize(), end="\n\n")
+    for candidate in report.candidates:
+        _show_candidate(candidate, console)
+    methods = ", ".join(report.methods).upper() or "none"
+    console.print(f"\nAttribution: {methods}. Took {report.seconds:.1f} s and {report.extra_calls} calls.")
+    if report.prompt:
+        console.print(f"Sent: {report.prompt}")
+    else:
+        console.print(f"Sent as written: {EXPLANATIONS.get(report.reason or '', report.reason)}.")
+    sent = report.prompt or prompt
+    if not report.pauses and (paused := worker.pauser(sent, protected_ranges(sent))).pauses:
+        console.print(f"To a model tuned for {PAUSE}: {paused.text}")
+
+
+def _show_candidate(candidate: Candidate, console: Console) -> None:
+    text = candidate.text or ""
+    style = "bold green" if candidate.chosen else "dim" if candidate.rejected else ""
+    console.print(Text(f"{'*' if candidate.chosen else 'x' if candidate.rejected else '-'} {text}", style))
+    notes = ["original"] if candidate.original else []
+    notes += [f"rejected: {EXPLANATIONS[candidate.rejected]}"] if candidate.rejected else []
+    for name in ("comprehension", "distance", "topic", "entailment"):
+        if (value := getattr(candidate, name)) is not None:
+            notes.append(f"{name} {value:.3f}")
+    words = "  ".join(f"{text[word.start : word.end]} {word.weight:.0%}" for word in candidate.words)
+    console.print(Padding(Text(f"{', '.join(notes)}\n{words}".strip(), "dim"), (0, 0, 0, 4), expand=False))

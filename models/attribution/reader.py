@@ -1,0 +1,170 @@
+"""Runs many variants of a few questions through a language model, computing what they share once.
+
+Variants are packed into one sequence. A mask lets each see only itself and the tokens it branches from,
+so there is no padding, and nothing before the first changed token is repeated for each variant.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...engine.errors import ComeAgainError
+
+_SLOT = "QUESTION-GOES-HERE"
+# On a CPU, attention over a longer pack costs more than the larger matrices save.
+PACK_TOKENS = {"cpu": 224, "mps": 512, "cuda": 2048}
+
+
+@dataclass(eq=False)
+class Passage:
+    """A question as the model reads it."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+    embeddings: Tensor
+    target: int = -1
+    """The first token of the model's own answer."""
+    score: float = 0.0
+    """The log-probability of `target`."""
+
+
+class Variant(NamedTuple):
+    """A passage with other embeddings from its token `fork` on."""
+
+    passage: Passage
+    tail: Tensor
+    fork: int = 0
+
+
+class Reader:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self.table: Tensor = model.get_input_embeddings().weight
+        self.baseline_id: int = next(
+            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
+        )
+        self._opening, self._closing = (self.embed(self._encode(text).input_ids) for text in self._template())
+        self._pack_tokens = PACK_TOKENS[self.table.device.type]
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self._model.get_input_embeddings()(self.table.new_tensor(ids, dtype=torch.long)).float()
+
+    def in_template(self, embeddings: Tensor) -> Tensor:
+        return torch.cat([self._opening, embeddings, self._closing])
+
+    def length(self, variant: Variant) -> int:
+        """The tokens that it costs."""
+        return len(variant.tail) + len(self._closing)
+
+    @torch.no_grad()
+    def read(self, questions: Sequence[str]) -> list[Passage]:
+        encodings = [self._encode(question, split_special_tokens=True) for question in questions]
+        passages = [Passage(e.input_ids, e.offset_mapping, self.embed(e.input_ids)) for e in encodings]
+        for pack in self._packs(Variant(passage, passage.embeddings) for passage in passages):
+            for variant, logprobs in zip(pack, self._logprobs(pack), strict=True):
+                variant.passage.target, variant.passage.score = int(logprobs.argmax()), float(logprobs.max())
+        return passages
+
+    @torch.no_grad()
+    def scores(self, variants: Iterable[Variant]) -> Tensor:
+        return torch.cat([self._scores(pack) for pack in self._packs(variants)])
+
+    def gradients(self, variants: Iterable[Variant]) -> Iterator[Tensor]:
+        """Of each variant's score with respect to its tail."""
+        for pack in self._packs(variants):
+            leaves = [variant._replace(tail=variant.tail.detach().requires_grad_()) for variant in pack]
+            with torch.enable_grad():
+                total = self._scores(leaves).sum()
+            yield from torch.autograd.grad(total, [leaf.tail for leaf in leaves])
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Recurrent layers ignore the mask, and would let variants see each other."""
+        _, passage = self.read(["Where is the Eiffel Tower?", "Who wrote Hamlet?"])
+        inputs = self.in_template(passage.embeddings).to(self.table.dtype)
+        alone = self._model(inputs_embeds=inputs[None]).logits[0, -1].float().log_softmax(-1)
+        if abs(float(alone[passage.target]) - passage.score) > 0.25:
+            raise ComeAgainError(
+                f"{self._model.name_or_path} cannot be the attribution model: it does not follow an attention "
+                "mask. Set attribution_model to a plain transformer."
+            )
+
+    def _packs(self, variants: Iterable[Variant]) -> Iterator[list[Variant]]:
+        pack, size = [], 0
+        for variant in variants:
+            if pack and size + self.length(variant) > self._pack_tokens:
+                yield pack
+                pack, size = [], 0
+            pack.append(variant)
+            size += self.length(variant)
+        if pack:
+            yield pack
+
+    def _scores(self, pack: Sequence[Variant]) -> Tensor:
+        return self._logprobs(pack)[range(len(pack)), [variant.passage.target for variant in pack]]
+
+    def _logprobs(self, pack: Sequence[Variant]) -> Tensor:
+        """The distribution of each variant's first answer token."""
+        tree = _Tree(self._opening)
+        reach = {
+            variant.passage: max(v.fork for v in pack if v.passage is variant.passage) for variant in pack
+        }
+        trunks = {passage: tree.grow(passage.embeddings[:fork], tree.root) for passage, fork in reach.items()}
+        ends = [
+            tree.grow(torch.cat([tail, self._closing]), trunks[passage][: len(tree.root) + fork])[-1]
+            for passage, tail, fork in pack
+        ]
+        hidden = self._model.get_decoder()(**tree.inputs(self.table.dtype), use_cache=False).last_hidden_state
+        return self._model.get_output_embeddings()(hidden[0, ends]).float().log_softmax(-1)
+
+    def _encode(self, text: str, **options: Any) -> Any:
+        return self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, **options)
+
+    def _template(self) -> list[str]:
+        """What comes before and after the user's words."""
+        if not self._tokenizer.chat_template:
+            return ["Question:\n", "\nAnswer:"]
+        chat = [{"role": "user", "content": _SLOT}]
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        text = self._tokenizer.apply_chat_template(chat, **options)
+        if "system" in text:
+            # The template's own system message would be most of each pack.
+            text = self._tokenizer.apply_chat_template(
+                [{"role": "system", "content": "Be brief."}, *chat], **options
+            )
+        return text.split(_SLOT)
+
+
+class _Tree:
+    """Token sequences that share their beginnings, laid end to end."""
+
+    def __init__(self, root: Tensor) -> None:
+        self._pieces: list[Tensor] = []
+        self._paths: list[tuple[list[int], int]] = []
+        self._size = 0
+        self.root = self.grow(root, [])
+
+    def grow(self, embeddings: Tensor, after: list[int]) -> list[int]:
+        """Add tokens that follow the path `after`, and give the longer path."""
+        path = [*after, *range(self._size, self._size + len(embeddings))]
+        self._pieces.append(embeddings)
+        self._paths.append((path, len(after)))
+        self._size += len(embeddings)
+        return path
+
+    def inputs(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        embeddings = torch.cat(self._pieces).to(dtype)
+        visible = torch.zeros(self._size, self._size, dtype=torch.bool)
+        for path, start in self._paths:
+            indices = torch.tensor(path)
+            visible[indices[start:, None], indices] = True
+        visible.tril_()
+        mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+        return {
+            "inputs_embeds": embeddings[None],
+            "attention_mask": mask[None, None].to(embeddings.device),
+            "position_ids": (visible.sum(-1) - 1)[None].to(embeddings.device),
+        }
