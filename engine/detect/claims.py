@@ -64,7 +64,7 @@ class ClaimFinder:
             if written in _PLAIN or word in known:
                 continue
             specific = not written.islower()
-            if specific or not self._request.is_asked_form(word):
+            if specific or not self._request.has_form_of(word):
                 known.add(word)
                 claims.append(self._claim(answer, *match.span(1), word, specific))
         return self._outside(find_asides(answer.text, start, end), claims) if cued else claims

@@ -112,7 +112,7 @@ class ClaimReading(Reading):
 
     def _running_score(self, answer: Answer, end: int) -> float:
         for statement in self._statements[len(self._rows) :]:
-            row = signals(statement, answer, self._probabilities, self._reader.request)
+            row = signals(statement, answer, self._probabilities, self._reader.request, leads=not self._rows)
             score = probability(self._classifier.logit(row) - discount(len(self._rows)))
             self._rows.append(row)
             self._scores.append(score)

@@ -99,4 +99,4 @@ class StatementReader:
             return []
         end = min(len(answer.text), start + _ECHO_LENGTH)
         words = self._finder.any_words(answer, start, end)
-        return [Statement(start, end, words, echo=not self.request.offers_options)]
+        return [Statement(start, end, words, echo=not (words and self.request.can_be_restated))]
