@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from msgspec.structs import replace
-from splits import QUESTIONS, items_of
+from splits import items_of
 
 from comeagain.cli.calibration.cases import read_cases
 from comeagain.cli.calibration.collecting import Collector
@@ -17,6 +17,8 @@ from comeagain.cli.recordings import read_recordings
 from comeagain.cli.settings import Settings
 from comeagain.engine.detect import load_detector
 from comeagain.engine.statistics import auroc, calibration_error, estimate
+
+QUESTIONS = 300
 
 
 def main(url: str, cache: str, source: str, *tests: str) -> None:

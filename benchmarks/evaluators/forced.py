@@ -13,7 +13,7 @@ from comeagain.engine.answer import Answer
 from comeagain.engine.forcing import Forcing
 
 EVALUATORS = ("openai-community/gpt2", "facebook/bart-large-cnn")
-CHUNK = 100
+CHUNK = 50
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

@@ -42,13 +42,13 @@ class Pair(NamedTuple):
 
 
 TASKS = {
-    "QA": Task("qa", 200, ("question",), "answer"),
-    "QA, with knowledge": Task("qa", 200, ("knowledge", "question"), "answer"),
-    "QA, answer also in the prompt": Task("qa", 200, ("question",), "answer", answer_in_prompt=True),
-    "Dialogue": Task("dialogue", 100, ("dialogue_history",), "response"),
-    "Dialogue, with knowledge": Task("dialogue", 100, ("knowledge", "dialogue_history"), "response"),
-    "Summaries": Task("summarization", 40, ("document",), "summary"),
-    "General": Task("general", 200, ("user_query",), "chatgpt_response"),
+    "QA": Task("qa", 100, ("question",), "answer"),
+    "QA, with knowledge": Task("qa", 100, ("knowledge", "question"), "answer"),
+    "QA, answer also in the prompt": Task("qa", 100, ("question",), "answer", answer_in_prompt=True),
+    "Dialogue": Task("dialogue", 60, ("dialogue_history",), "response"),
+    "Dialogue, with knowledge": Task("dialogue", 60, ("knowledge", "dialogue_history"), "response"),
+    "Summaries": Task("summarization", 30, ("document",), "summary"),
+    "General": Task("general", 100, ("user_query",), "chatgpt_response"),
 }
 
 

@@ -19,13 +19,15 @@ from comeagain.engine.forcing import Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.statistics import estimate, pr_auc
 
-PASSAGES = 120
+PASSAGES = 60
 ALTERNATIVES = 5
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def jobs_of(path: Path) -> tuple[list[dict[str, Any]], list[Forcing]]:
-    rows = random.Random(0).sample(read_rows(path), PASSAGES)
+    rows = read_rows(path)
+    random.Random(0).shuffle(rows)
+    del rows[PASSAGES:]
     return rows, [Forcing(Prompt.of(row["question"]), row["gpt3_text"], ALTERNATIVES) for row in rows]
 
 

@@ -15,7 +15,6 @@ from ...engine.answer import Answer
 from ...engine.detect import TokenDetector
 from ...engine.errors import ComeAgainError
 from ...engine.forcing import Forcing
-from ...engine.grading import is_right
 from ...engine.stages import Model
 from ..connect import served_model
 from ..recordings import Question, Recording, record_each
@@ -40,17 +39,15 @@ class Collector:
     async def collect(self, table: Sequence[Case]) -> Labelled:
         labelled = Labelled([], _labelling(table), ())
         cases = _usable(table, labelled)
+        unlabelled = labelled.labelling == "model-labelled"
         async with AsyncExitStack() as stack:
-            needed = labelled.labelling == "model-labelled" or any(map(self._needs_backend, cases))
+            needed = unlabelled or any(map(self._needs_backend, cases))
             model = await stack.enter_async_context(served_model(self.settings)) if needed else None
             cases = await self._answered(model, cases) if model else cases
-            if model and labelled.labelling == "model-labelled":
-                labels = await self._disagreements(model, cases)
-            else:
-                labels = list(map(_truth, cases))
+            labels = await self._disagreements(model, cases) if model and unlabelled else None
         if self.settings.evaluator:
             cases = await self._evaluated(evaluator.full_name(self.settings.evaluator), cases)
-        self._read(cases, labels, labelled)
+        self._read(cases, labels or list(map(_truth, cases)), labelled)
         return labelled
 
     def _needs_backend(self, case: Case) -> bool:
@@ -159,9 +156,10 @@ def _usable(table: Sequence[Case], labelled: Labelled) -> list[Case]:
 
 
 def _truth(case: Case) -> float:
-    if case.question.wrong is not None:
-        return float(case.question.wrong)
-    return float(not is_right(case.text or "", case.question.gold or ()))
+    """By the table as it is now, which may have been corrected since the answer was recorded."""
+    assert case.recorded is not None
+    graded = structs.replace(case.recorded, gold=case.question.gold, wrong=case.question.wrong)
+    return float(bool(graded.is_wrong))
 
 
 def _asked_again(case: Case, number: int) -> Case:
