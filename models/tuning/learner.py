@@ -25,7 +25,7 @@ class Learner(nn.Module):
         self.device = device
         self.dtype = inference_dtype(device)
         model = load_pretrained(transformers.AutoModelForCausalLM, name, dtype=self.dtype)
-        _make_room(model, vocabulary.pause)
+        _make_room(model, vocabulary)
         self.model: Any = model.to(device).eval().requires_grad_(False)
         embedding = self.model.get_input_embeddings()
         # A parameter of its own spares the optimiser the rest of the embedding matrix.
@@ -54,9 +54,8 @@ class Learner(nn.Module):
         tokens = self._pad(rows, "right")
         with self._autocast():
             hidden = self.model.get_decoder()(input_ids=tokens, use_cache=False).last_hidden_state
-            spans = [h[len(p) - 1 : len(row)] for h, p, row in zip(hidden, prompts, rows, strict=True)]
-            logits = self.model.get_output_embeddings()(torch.cat(spans))
-        return logits[:, : self.vocabulary.pause].float()
+        spans = [h[len(p) - 1 : len(row)] for h, p, row in zip(hidden, prompts, rows, strict=True)]
+        return self._logits(torch.cat(spans))
 
     @torch.no_grad()
     def answer(self, prompts: Sequence[Tokens], limit: int) -> tuple[list[Tokens], Tensor]:
@@ -75,7 +74,7 @@ class Learner(nn.Module):
             running, tokens = running[going], chosen[going, None]
             mask = nn.functional.pad(mask[going], (0, 1), value=1)
         stacked = [torch.stack(row) for row in rows]
-        return [row.argmax(-1).tolist() for row in stacked], torch.cat(stacked).float()
+        return [row.argmax(-1).tolist() for row in stacked], torch.cat(stacked)
 
     @torch.no_grad()
     def merge(self) -> None:
@@ -93,8 +92,15 @@ class Learner(nn.Module):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         with self._autocast():
             # By position: the cache's keyword differs between releases of transformers.
-            output = self.model(tokens, mask, positions, cache, use_cache=True, logits_to_keep=1)
-        return output.logits[:, 0, : self.vocabulary.pause]
+            hidden = self.model.get_decoder()(
+                tokens, mask, positions, cache, use_cache=True
+            ).last_hidden_state
+        return self._logits(hidden[:, -1])
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """Takes a matrix. Given a sliced batch, as by `logits_to_keep`, torch copies the head for each row."""
+        with self._autocast():
+            return self.model.get_output_embeddings()(hidden)[:, : self.vocabulary.pause].float()
 
     def _stops(self) -> Tensor:
         stops = self.model.generation_config.eos_token_id
@@ -115,13 +121,17 @@ class Learner(nn.Module):
 
 
 @torch.no_grad()
-def _make_room(model: Any, pause: int) -> None:
-    """The head is untied and gives [PAUSE] the mean of all logits, so that it is read but never chosen."""
+def _make_room(model: Any, vocabulary: Vocabulary) -> None:
+    """[PAUSE] starts out as a space, which disturbs answers far less than the usual mean embedding.
+
+    The head is untied and gives it the mean of all logits, so that it is read but never chosen.
+    """
+    pause = vocabulary.pause
     if pause >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(pause + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.clone())
     model.config.tie_word_embeddings = False
-    for weight in (embedding.weight, head.weight):
-        weight[pause] = weight[:pause].mean(0, dtype=torch.float32)
+    embedding.weight[pause] = embedding.weight[vocabulary.encode(" ")[-1]]
+    head.weight[pause] = head.weight[:pause].mean(0, dtype=torch.float32)

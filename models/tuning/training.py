@@ -20,7 +20,7 @@ from .workspace import Workspace
 Progress = Callable[[str, int, int, float | None], None]
 """Receives a phase's title, the work done, the work in all, and the latest loss if there is one."""
 
-PAUSE_RATE = 0.15
+PAUSE_RATE = 0.03
 """The embedding's learning rate, as a share of the size of a typical embedding value."""
 SAVE_SECONDS = 30.0
 
