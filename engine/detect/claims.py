@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from msgspec import Struct
 
 from ..answer import AlignedText, Token
-from .asides import CUES, SELF, Aside, find_asides
+from .asides import ABOUT_ANSWERING, CUES, Aside, find_asides, is_chatter
 from .features import Probabilities
 from .request import Request
 from .words import NO_CLAIM, WORD
@@ -67,7 +67,7 @@ class ClaimFinder:
             if specific or not self._request.has_form_of(word):
                 known.add(word)
                 claims.append(self._claim(answer, *match.span(1), word, specific))
-        return self._outside(find_asides(answer.text, start, end), claims) if cued else claims
+        return self._without_asides(answer.text, start, end, claims) if cued or self.refused else claims
 
     def any_words(self, answer: AlignedText, start: int, end: int) -> list[Claim]:
         """For an answer with no new word: its content words, or failing those all of them."""
@@ -87,25 +87,28 @@ class ClaimFinder:
             logprob = _UNKNOWN.logprob
         return Claim(start, end, word, specific, max(logprob, LEAST_LOGPROB), opening, first, last)
 
-    def _outside(self, asides: list[Aside], claims: list[Claim]) -> list[Claim]:
+    def _without_asides(self, text: str, start: int, end: int, claims: list[Claim]) -> list[Claim]:
         """Names and numbers count even within an aside, so that no opening phrase can hide them."""
-        for aside in asides:
-            self.refused |= aside.refuses
-            self.chatted = True
-            hidden = [
-                claim
-                for claim in claims
-                if aside.start <= claim.start < aside.end
-                and (
-                    aside.about_training
-                    or not claim.specific
-                    or claim.word in SELF
-                    or claim.start == aside.start
-                )
-            ]
-            self._known.difference_update(claim.word for claim in hidden)
-            claims = [claim for claim in claims if claim not in hidden]
-        return claims
+        asides = find_asides(text, start, end)
+        if not (asides or self.refused):
+            return claims
+        chatter_from = start if self.refused else next((a.start for a in asides if a.refuses), end)
+        self.refused = self.refused or chatter_from < end
+        self.chatted = True
+        if is_chatter(text, chatter_from, end):
+            asides.append(Aside(chatter_from, end, refuses=True, about_training=False))
+        kept = [claim for claim in claims if not _is_hidden(claim, asides)]
+        self._known -= {claim.word for claim in claims} - {claim.word for claim in kept}
+        return kept
+
+
+def _is_hidden(claim: Claim, asides: list[Aside]) -> bool:
+    if claim.word in ABOUT_ANSWERING and (claim.word != "no" or any(a.start <= claim.start for a in asides)):
+        return True
+    return any(
+        aside.start <= claim.start < aside.end and (aside.about_training or not claim.specific)
+        for aside in asides
+    )
 
 
 _UNKNOWN = Token("", math.log(0.5))

@@ -156,7 +156,7 @@ FACT_REQUEST = _search(
     remind me, teach me, walk me, brief me, show me the, look up, find, verify, confirm, check, estimate, extract, spell, discuss
     .*\\b(?:i|we|my)\\b.*\\b(?:know|wonder|wondering|curious|forgot|remember|asked(?: me)?|arguing|need|heard|read|says|said|told me)(?: about)? (?:who|what(?! to)|which|when|where|why|whether|how(?! to)|the|that)
     .*\\btell me (?:who|what|which|when|where|why|how|the), help me (?:remember|recall|understand|identify), (?:any idea|no clue)
-    .*\\byou name, .*\\b(?:of|in|by|as) (?:which|what)(?! to| i), if you\\b.*\\b(?:what|which|where|how)"""
+    .*\\byou name, .*\\b(?:of|in|by|as) (?:which|what)(?! to| i), if you\\b.*(?:\\b(?:what|which|where|how)\\b.*|\\?)"""
 )
 PERSONAL = _search("i, me, my, we, our, you, your")
 

@@ -62,7 +62,7 @@ class Reading(ABC):
         features = None if fault else self._probabilities.features()
         if not self._statements:
             return Detection(
-                reason="tool_call" if answer.calls_tool else self._reader.excuse, features=features
+                reason="tool_call" if answer.calls_tool else self._reader.excuse(answer), features=features
             )
         if features is None:
             return Detection(reason=fault)

@@ -16,7 +16,12 @@ _EARLIER_REQUESTS = 3
 _STEM = 4
 
 _SUMMARY = word_set("summarise summarize summary tldr tl gist extract")
-_SOURCE = _SUMMARY | word_set("passage context text document excerpt paragraph note")
+_SOURCE_WORDS = _SUMMARY | word_set("passage context text document excerpt paragraph note")
+_SOURCE = re.compile(
+    r"\b(?:this|following|(?:on|to|from|in|read) the) (?:passage|context|text|document|excerpt|paragraph|note)\b"
+    r"(?! of)|^\W*(?:passage|context|text|document):|summari[sz]e|tl;?dr|the gist|^extract",
+    re.IGNORECASE,
+)
 _SPECIFIC = word_set("who when where year many country city state capital river continent island")
 _YES_OR_NO = word_set("is are was were do does did can has have will true")
 _OPEN_QUESTION = word_set("who what which when where whose whom why how name")
@@ -30,7 +35,8 @@ _INSTRUCTION = re.compile(
 _AFTER_COLON = re.compile(r"(?<=:) +")
 _NAME = re.compile(r" [A-Z]")
 _OPTION_LIST = re.compile(r"(?<!\S)\(?[Aa1][).:] .{1,200}?\s\(?[Bb2][).:] ", re.DOTALL)
-_EITHER = re.compile(r"\b(\w+)\W{0,3} or (?:an? |the )?\W?(\w+)")
+_CHOICE = re.compile(r"[,?:;-] ((?:[^,?:;]{1,30}[,;] ){0,3}[^,?:;]{0,30}\bor [^,?:;]{1,30})\W*$")
+_EITHER = re.compile(r"\b(\w+ or .*)")
 
 
 class Request:
@@ -58,7 +64,7 @@ class Request:
     def can_be_restated(self) -> bool:
         """Whether an answer with no new word can still be an answer."""
         closed = not _YES_OR_NO.isdisjoint(self.words[:1]) and _OPEN_QUESTION.isdisjoint(self.words)
-        return closed or bool(self._options)
+        return closed
 
     @cached_property
     def topic(self) -> list[str]:
@@ -82,9 +88,12 @@ class Request:
         """Choosing among options is a claim, although its words are in the question."""
         if listed := ("b" in self.asked or "2" in self.asked) and _OPTION_LIST.search(self.text):
             return set(words_of(self.text[listed.start() :]))
-        if "or" in self.asked:
-            return {word.lower() for pair in _EITHER.findall(self.text) for word in pair}
-        return set()
+        if "or" not in self.words[-5:]:
+            return set()
+        ending = self.text[-_SHORT:]
+        choice = (_EITHER if _OPEN_QUESTION.isdisjoint(self.words) else _CHOICE).search(ending)
+        options = set(words_of(choice[1])) if choice else set()
+        return options if _OPEN_QUESTION.isdisjoint(options) else set()
 
     def _find_passage(self, in_question: bool) -> Passage | None:
         texts = [
@@ -103,7 +112,7 @@ def split_request(message: str) -> tuple[str, list[str], bool]:
     """The questions and instructions in a message, their words, and whether a passage comes with them."""
     short = len(message) <= _SHORT
     words = words_of(message) if short else []
-    names_source = not _SOURCE.isdisjoint(words)
+    names_source = not _SOURCE_WORDS.isdisjoint(words) and bool(_SOURCE.search(message))
     if short and not names_source and "\n" not in message:
         return message, words, False
     if len(message) > 2 * _EDGE:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..answer import Answer
 from ..prompt import Prompt
 from ..text import sentence_ends
+from .asides import opens_with_refusal
 from .claims import Claim, ClaimFinder
 from .features import Probabilities
 from .intent import asserts_fact, seeks_facts
@@ -39,10 +40,10 @@ class StatementReader:
         self._ends: deque[int] = deque()
         self._found = False
 
-    @property
-    def excuse(self) -> Literal["refusal", "not_factual"]:
+    def excuse(self, answer: Answer) -> Literal["refusal", "not_factual"]:
         """Why the whole answer gave no statement."""
-        return "refusal" if self._finder.refused else "not_factual"
+        refused = self._finder.refused if self._factual else opens_with_refusal(answer.text)
+        return "refusal" if refused else "not_factual"
 
     def up_to(self, answer: Answer, end: int) -> list[Statement]:
         """The statements that earlier calls did not give. JSON is only read once it is whole."""
