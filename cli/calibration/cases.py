@@ -20,9 +20,8 @@ GOLD = (
 WRONG = ("wrong", "is_wrong", "hallucinated", "hallucination", "is_hallucination", "incorrect")
 RIGHT = ("correct", "is_correct", "right")
 
-_MEANS_WRONG = dict.fromkeys(("wrong", "hallucinated", "hallucination", "incorrect"), True) | dict.fromkeys(
-    ("right", "correct", "factual", "accurate"), False
-)
+_MEANS_WRONG: dict[str, bool] = dict.fromkeys(("wrong", "hallucinated", "hallucination", "incorrect"), True)
+_MEANS_WRONG |= dict.fromkeys(("right", "correct", "factual", "accurate"), False)
 _MEANS_RIGHT = {word: not wrong for word, wrong in _MEANS_WRONG.items()}
 
 

@@ -30,7 +30,7 @@ class Plot(NamedTuple):
 
 
 def render(summary: Summary) -> str:
-    source = (files(__package__) / "report.html").read_text(encoding="utf-8")
+    source = (files("comeagain.cli.calibration") / "report.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return template.render(summary=summary, plots=[_roc(summary), _reliability(summary), _risk(summary)])
 
