@@ -3,28 +3,21 @@
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import contextmanager
+from pathlib import Path
 
+import httpx
+import yaml
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from support.proxy import free_port, wait_until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def installed(name):
     path = shutil.which(name)
     assert path, f"{name} is not installed. .ci/run installs it."
     return path
-
-
-def eventually(check, seconds=90):
-    """The first true result of `check`."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"Still not true after {seconds} s: {check}"
-        time.sleep(0.1)
-    return result
 
 
 @contextmanager
@@ -36,7 +29,7 @@ def listening(command, port, **options):
 
     with subprocess.Popen(list(map(str, command)), **options) as process:
         try:
-            eventually(is_up)
+            wait_until(is_up)
             yield process
         finally:
             process.kill()
@@ -49,3 +42,33 @@ def redis_server(folder, port=None):
     durable = ["--appendonly", "yes", "--appendfsync", "always"]
     with listening([installed("redis-server"), *options, *durable], port, stdout=subprocess.DEVNULL):
         yield f"redis://127.0.0.1:{port}"
+
+
+@contextmanager
+def prometheus(folder, **urls_by_job):
+    """Runs the shipped configuration, quickened and with these targets. Yields a function that queries it."""
+    config = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
+    config["global"] = dict.fromkeys(config["global"], "1s")
+    config["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in config["rule_files"]]
+    for job in config["scrape_configs"]:
+        targets = [url.removeprefix("http://") for url in urls_by_job.get(job["job_name"], [])]
+        job["static_configs"] = [{"targets": targets}]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    port = free_port()
+    flags = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=tsdb",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+
+    def query(expression):
+        reply = client.get("/api/v1/query", params={"query": expression})
+        assert reply.is_success, reply.text
+        return [float(series["value"][1]) for series in reply.json()["data"]["result"]]
+
+    with (
+        listening([installed("prometheus"), *flags, "--log.level=error"], port, cwd=folder),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
+    ):
+        wait_until(lambda: client.get("/-/ready").is_success)
+        yield query

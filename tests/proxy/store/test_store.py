@@ -14,7 +14,8 @@ from comeagain.engine.verdict import Span, Verdict
 from comeagain.engine.verify.report import EvidenceReport, Passage, SentenceCheck
 from comeagain.proxy.store import Record, open_store, read_labelled
 from comeagain.proxy.store.database import StoreUnavailable
-from support.servers import free_port, redis_server
+from support.proxy import free_port
+from support.servers import redis_server
 
 pytestmark = pytest.mark.anyio
 
@@ -126,7 +127,7 @@ async def test_retention_drops_the_old_and_the_excess_but_traffic_spares_feedbac
         await store.set_feedback("ann", name, True)
     pruning = await started(location, retention_days=1, max_records=2)
     while await pruning.get("ann", "b"):
-        await asyncio.sleep(0.05)
+        pass
     assert [one.id for one in read_labelled(location)] == ["labelled"]
     assert [one.id for one in await store.recent("ann", 2)] == ["d", "c"]
 
@@ -175,10 +176,11 @@ async def test_a_dead_redis_is_counted_and_used_again_when_it_returns(started, t
     with redis_server(tmp_path, port) as url:
         store.add(record("a"))
         await store.set_feedback("ann", "a", True)
-        await store.cache.put("key", b"value")
+        await store.cache.put("key", SECRET.encode())
     with redis_server(tmp_path, port):
         assert (await store.get("ann", "a")).hallucinated
-        assert await (await started(url)).cache.get("key") == b"value"
+        assert await (await started(url)).cache.get("key") == SECRET.encode()
+    assert not any(SECRET.encode() in file.read_bytes() for file in tmp_path.rglob("*.aof"))
 
 
 def test_the_description_hides_the_password():

@@ -1,0 +1,75 @@
+import pytest
+from typer.testing import CliRunner
+
+from comeagain.cli import diagnosis
+from comeagain.cli.main import build_app
+from support.backend import chat, error, scripted_backend
+from support.proxy import free_port
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with scripted_backend() as backend:
+        yield backend
+
+
+def doctor(url, *flags):
+    result = CliRunner().invoke(
+        build_app(("doctor",)), ["doctor", "--upstream", url, "--store", "off", *flags]
+    )
+    assert not isinstance(result.exception, Exception), result.exception
+    return result.exit_code, " ".join(result.output.split())
+
+
+def reporting(change):
+    """A backend whose logprobs are `change(value, temperature)`."""
+
+    def script(body):
+        reply = chat(body, "A cat.")
+        for entry in (reply["choices"][0]["logprobs"] or {"content": []})["content"]:
+            for listed in (entry, *entry["top_logprobs"]):
+                listed["logprob"] = change(listed["logprob"], body["temperature"])
+        return reply
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "finding"),
+    [
+        (reporting(lambda value, _: value), 0, "ok Logprobs Raw"),
+        (reporting(lambda value, temperature: value / temperature), 1, "change with the temperature"),
+        (reporting(lambda value, _: value + 20), 1, "logits. Fix: Start vLLM with --logprobs-mode"),
+        (reporting(lambda *_: 0.0), 1, "exactly 0"),
+        (reporting(lambda value, _: value if value > -1 else -9999), 0, "too few are finite"),
+        (lambda body: chat(body | {"top_logprobs": 0}, "A cat."), 1, "without alternatives"),
+        (lambda body: chat({}, "A cat."), 1, "sends none"),
+        (lambda body: error(400, "No\x1b[2J") if "logprobs" in body else chat(body, "A"), 1, "400: No [2J"),
+        (lambda body: error(401, "Bad key"), 1, "problem Backend The backend answered 401"),
+    ],
+)
+def test_each_kind_of_logprobs_is_told_apart(backend, script, status, finding):
+    backend.script = script
+    code, output = doctor(backend.url)
+    assert (code, finding in output) == (status, True), output
+
+
+def test_blocking_with_a_detector_of_another_model_is_a_problem(backend):
+    backend.reset()
+    assert "note Detector" in doctor(backend.url)[1]
+    assert "problem Detector" in doctor(backend.url, "--action", "block")[1]
+
+
+def test_a_dead_backend_does_not_hide_the_other_findings(monkeypatch):
+    monkeypatch.setattr(diagnosis, "is_installed", lambda *modules: "peft" not in modules)
+    nobody = f"127.0.0.1:{free_port()}"
+    code, output = doctor(f"http://{nobody}", "--store", f"redis://:secret@{nobody}")
+    assert code == 1
+    assert all(part in output for part in ("problem Backend", "problem Store", 'pip install ".[tune]"'))
+    assert "secret" not in output
+
+
+@pytest.mark.server
+def test_real_vllm_is_healthy(vllm_url):
+    code, output = doctor(vllm_url)
+    assert (code, "ok Logprobs Raw" in output, "ok Checks" in output) == (0, True, True), output

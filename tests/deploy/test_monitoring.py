@@ -1,0 +1,78 @@
+import json
+import math
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from comeagain.cli.settings import Settings
+from support.backend import MODEL, answering, chat, error, scripted_backend
+from support.proxy import free_port, serving, wait_until
+from support.reports import FixedReprompter, FixedVerifier
+from support.servers import DEPLOY, installed, prometheus
+
+ASK = {"model": MODEL, "messages": [{"role": "user", "content": "Who built the tower?"}]}
+VARIABLES = {"$model": ".*", "$__rate_interval": "1m", "$__range": "1h"}
+SCRIPTS = [
+    answering("It was built by *Zorbin* *Quell* in *1912*."),
+    lambda body: chat({}, "It was built by Eiffel."),
+    lambda body: chat(body, "It was built by Eiffel.") | {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+    lambda body: error(500, "Out of memory"),
+]
+
+
+def dashboard_queries():
+    panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    return [re.sub(r"\$\w+", lambda match: VARIABLES[match[0]], query) for query in queries]
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("check", ["check config prometheus.yml", "test rules rules.test.yml"])
+def test_promtool_passes(check):
+    subprocess.run([installed("promtool"), *check.split()], cwd=DEPLOY / "prometheus", check=True)
+
+
+@pytest.mark.server
+def test_every_dashboard_query_gives_numbers_from_a_running_proxy(tmp_path):
+    stages = {"reprompter": FixedReprompter(), "verifier": FixedVerifier()}
+    options = {"reprompt": "always", "evidence": "always"}
+    dead_store = f"redis://127.0.0.1:{free_port()}"
+    with (
+        scripted_backend() as backend,
+        serving(Settings(upstream=backend.url, store=":memory:", **options), **stages) as proxy,
+        serving(Settings(upstream=backend.url, store=dead_store)) as storeless,
+        prometheus(tmp_path, comeagain=[proxy.url, storeless.url]) as query,
+    ):
+
+        def unanswered():
+            for backend.script in SCRIPTS:
+                storeless.post("/v1/chat/completions", json=ASK)
+                if response_id := proxy.post("/v1/chat/completions", json=ASK).json().get("id"):
+                    proxy.post(f"/v1/hallucination/{response_id}/feedback", json={"hallucinated": True})
+            return [one for one in dashboard_queries() if not any(map(math.isfinite, query(one)))]
+
+        try:
+            wait_until(lambda: not unanswered(), 40)
+        finally:
+            assert unanswered() == []
+        rules = (DEPLOY / "prometheus" / "rules.yml").read_text()
+        assert [name for name in re.findall(r"(?<!:)\bcomeagain_\w+", rules) if not query(name)] == []
+
+
+def test_the_deployment_files_set_only_settings_that_exist():
+    files = [*DEPLOY.glob("Dockerfile*"), *DEPLOY.rglob("*.yaml")]
+    names = {name.lower() for file in files for name in re.findall(r"COMEAGAIN_(\w+)", file.read_text())}
+    assert {"upstream", "store"} <= names <= set(Settings.model_fields)
+
+
+def test_kubernetes_injects_no_variables_and_waits_for_the_drain():
+    deployment = next(yaml.safe_load_all((DEPLOY / "kubernetes" / "proxy.yaml").read_text()))
+    pod = deployment["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    [drain] = [int(each["value"]) for each in container["env"] if each["name"] == "COMEAGAIN_DRAIN_SECONDS"]
+    assert pod["enableServiceLinks"] is False
+    assert pod["terminationGracePeriodSeconds"] > drain + int(
+        container["lifecycle"]["preStop"]["exec"]["command"][1]
+    )

@@ -1,0 +1,31 @@
+"""Stages that report fixed findings, for testing what displays them."""
+
+from msgspec import structs
+
+from comeagain.engine.reprompt.report import Candidate, RepromptReport, WordWeight
+from comeagain.engine.verify.report import EvidenceReport, SentenceCheck
+
+MARKUP = '<img src=x onerror="window.injected=1"><b>bold</b>'
+
+
+class FixedReprompter:
+    async def rewrite(self, turn):
+        words = [WordWeight(0, 3, 0.25), WordWeight(4, 9, 0.75)]
+        candidates = [
+            Candidate(text=turn.prompt.question, original=True),
+            Candidate(text=f"Who built {MARKUP}", chosen=True, comprehension=0.7, words=words),
+            Candidate(text="Who burnt it?", rejected="not_entailed"),
+        ]
+        prompt = f"Who built [PAUSE] {MARKUP}"
+        return RepromptReport(
+            applied=True, prompt=prompt, pauses=1, extra_calls=1, extra_tokens=9, candidates=candidates
+        )
+
+
+class FixedVerifier:
+    async def verify(self, turn, answer, verdict, mode):
+        quoted = {"text": answer.text, "quote": MARKUP, "source": f"javascript:{MARKUP}"}
+        check = SentenceCheck(start=0, end=len(answer.text), label="refute", support=0.1, **quoted)
+        return structs.replace(
+            verdict, evidence=EvidenceReport(label="refute", support=0.1, sentences=[check])
+        )
