@@ -9,7 +9,7 @@ import typer
 from ...engine.errors import ComeAgainError, require_extra
 from ...engine.reprompt.pauses import PAUSE, Pauser
 from ...models.tuning.examples import draw_syllabus
-from ...models.tuning.recipe import PRESETS, Method, Preset, Recipe, Teacher
+from ...models.tuning.recipe import Method, Preset, Recipe, Teacher, preset_values
 from ...models.tuning.record import Record
 from ..settings import Settings
 from ..settings.embedded import DEFAULT_MODEL
@@ -67,7 +67,7 @@ def command(
         squad=squad,
         commonsense=commonsense,
         seed=seed,
-        **PRESETS[preset] | {name: size for name, size in sizes.items() if size is not None},
+        **preset_values(preset, method) | {name: size for name, size in sizes.items() if size is not None},
     )
     _tune(recipe, settings, out)
 

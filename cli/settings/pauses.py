@@ -29,5 +29,5 @@ class PauseSettings(Group):
     @classmethod
     def _check_cuts(cls, cuts: tuple[float, ...]) -> tuple[float, ...]:
         if len(cuts) != 2 or not cuts[0] <= cuts[1]:
-            raise ValueError("give two numbers, the lower first, such as 0.03,0.28")
+            raise ValueError("give two numbers, the lower first, such as 0.02,0.29")
         return cuts

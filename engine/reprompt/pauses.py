@@ -11,8 +11,8 @@ from .linguistics import Band, Cuts, Tagger, Word, concreteness, formality
 PAUSE = "[PAUSE]"
 COUNTS: dict[Band, int] = {"high": 2, "mid": 5, "low": 10}
 
-DEFAULT_CUTS = Cuts(0.0337, 0.2787)
-"""What `fit_cuts` gives on SQuAD and CommonsenseQA, the default data of `comeagain tune`."""
+DEFAULT_CUTS = Cuts(0.0176, 0.2898)
+"""What the quick preset of `comeagain tune` fitted on SQuAD and CommonsenseQA."""
 DEFAULT_CAP = 32
 
 Range = tuple[int, int]

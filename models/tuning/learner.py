@@ -92,13 +92,11 @@ class Learner(nn.Module):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         with self._autocast():
             # By position: the cache's keyword differs between releases of transformers.
-            hidden = self.model.get_decoder()(
-                tokens, mask, positions, cache, use_cache=True
-            ).last_hidden_state
-        return self._logits(hidden[:, -1])
+            output = self.model.get_decoder()(tokens, mask, positions, cache, use_cache=True)
+        return self._logits(output.last_hidden_state[:, -1])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Takes a matrix. Given a sliced batch, as by `logits_to_keep`, torch copies the head for each row."""
+        """Takes a matrix. With `logits_to_keep`, torch would copy the head for each row."""
         with self._autocast():
             return self.model.get_output_embeddings()(hidden)[:, : self.vocabulary.pause].float()
 

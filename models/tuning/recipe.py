@@ -33,7 +33,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     answer_tokens: int = 20
 
 
-PRESETS: dict[Preset, dict[str, Any]] = {
+_PRESETS: dict[Preset, dict[str, Any]] = {
     "quick": {},
     "full": {
         "squad_examples": 4000,
@@ -46,3 +46,8 @@ PRESETS: dict[Preset, dict[str, Any]] = {
         "answer_tokens": 48,
     },
 }
+
+
+def preset_values(preset: Preset, method: Method) -> dict[str, Any]:
+    """Adapters start from zero, so they take the higher rate of the QLoRA paper."""
+    return _PRESETS[preset] | ({} if method == "reverse-proxy" else {"learning_rate": 2e-4})
