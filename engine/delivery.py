@@ -32,7 +32,8 @@ def act(policy: Policy, prompt: Prompt, attempt: Attempt, released: int = 0) -> 
     if policy.action == "flag" or not policy.acts_on(verdict):
         return Delivery(verdict)
     if policy.action == "block":
-        return Delivery(_withheld(verdict, released), "block", policy.replacement)
+        gap = "\n\n" if released else ""
+        return Delivery(_withheld(verdict, released), "block", gap + policy.replacement)
     if prompt.structured or answer.calls_tool or looks_like_json(answer.text):
         return Delivery(verdict)
     return Delivery(verdict, "warn", policy.notice)

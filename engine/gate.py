@@ -39,42 +39,39 @@ class Gate:
         searched = max(0, len(self._pending) - _LOOK_BACK)
         self._pending += "".join(draft.parts[self._parts_read :])
         self._parts_read = len(draft.parts)
-        taken = 0
-        for end in sentence_ends(self._pending, searched):
-            self._shut = self._must_hold_whole(draft) or not self._clears(self._pending[taken:end], draft)
-            if self._shut:
-                return
-            taken = end
-        self._pending = self._pending[taken:]
+        start = self.cleared_text
+        if ends := sentence_ends(self._pending, searched):
+            self._answer.text = self._answer.text[:start] + self._pending
+            self._shut = self._must_hold_whole(draft) or not all(self._clears(start + end, draft) for end in ends)
+            self._pending = self._pending[ends[-1] :]
 
     def _must_hold_whole(self, draft: Draft) -> bool:
         if draft.echo or draft.malformed or (draft.reasoning and not self._policy.stream_reasoning):
             return True
-        at_start = self.cleared_text == 0 or self._answer.text.isspace()
-        return at_start and (looks_like_json(self._pending) or self._pending.lstrip().startswith("<think>"))
+        text = self._answer.text
+        return looks_like_json(text) or text[:32].lstrip().startswith("<think>")
 
-    def _clears(self, sentence: str, draft: Draft) -> bool:
+    def _clears(self, end: int, draft: Draft) -> bool:
+        sentence = self._answer.text[self.cleared_text : end]
         try:
-            used = self._append(sentence, draft)
-            score = self._reading.so_far(self._answer, len(self._answer.text))
+            used = self._align(sentence, draft)
+            score = self._reading.so_far(self._answer, end)
         except Exception:
             log.exception("The score stage failed.")
             return False
         self.tripped = score is not None and score >= self._policy.limit(self._policy.detector.threshold)
-        # Logprobs that are all zero are no evidence of anything.
-        checked = not sentence.strip() or any(token.logprob < 0 for token in self._answer.tokens)
-        if self.tripped or (self._needs_score and not checked):
+        if self.tripped or (self._needs_score and score is None):
             return False
-        self.cleared_text, self.cleared_tokens = len(self._answer.text), self.cleared_tokens + used
+        self.cleared_text, self.cleared_tokens = end, self.cleared_tokens + used
         return True
 
-    def _append(self, sentence: str, draft: Draft) -> int:
-        answer, offset = self._answer, len(self._answer.text)
+    def _align(self, sentence: str, draft: Draft) -> int:
+        """Add the sentence's tokens to the answer, and return how many of the draft's that took."""
+        answer, offset = self._answer, self.cleared_text
         reasoning = "" if answer.tokens else "".join(draft.reasoning)
         # A character takes four tokens at most. The bound keeps a burst of sentences linear.
-        window = None if not answer.tokens else self.cleared_tokens + 4 * len(sentence) + 64
+        window = self.cleared_tokens + 4 * len(sentence) + 64 if answer.tokens else None
         part, used = align_prefix(sentence, draft.tokens[self.cleared_tokens : window], reasoning)
-        answer.text += sentence
         answer.tokens += part.tokens
         answer.starts += [start + offset for start in part.starts]
         answer.ends += [end + offset for end in part.ends]

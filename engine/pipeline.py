@@ -8,7 +8,7 @@ A stage that fails is skipped, and the verdict says so. It never fails the reque
 
 import logging
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -54,17 +54,21 @@ class Pipeline:
         self.report: RepromptReport | None = None
         self.seconds: dict[str, float] = {}
 
-    async def reprompt(self, rewritable: bool) -> str | None:
+    async def reprompt(self, is_rewritable: Callable[[], bool]) -> str | None:
         """The final message to send in place of the client's, if any."""
         if self.policy.reprompt != "always":
             return None
-        reprompter = self.stages.reprompter
+        reprompter, rewritable = self.stages.reprompter, is_rewritable()
         if not (rewritable and reprompter):
             self.report = RepromptReport(reason=NOT_INSTALLED if rewritable else "not_a_user_message")
             return None
         report = await self._run("reprompt", reprompter.rewrite(self.turn))
         self.report = report or RepromptReport(reason="error")
         return self.report.prompt if self.report.applied else None
+
+    def abandon_rewrite(self) -> None:
+        report = self.report or RepromptReport()
+        self.report = structs.replace(report, applied=False, prompt=None, pauses=0, reason="backend_error")
 
     async def judge(self, draft: Draft, prompt: Prompt, passages: Sequence[str] = ()) -> Attempt:
         """Score an answer, then verify it. `passages` were retrieved by us, not given by the client."""
@@ -167,8 +171,13 @@ class Pipeline:
     async def _verify_against(
         self, attempt: Attempt, prompt: Prompt, context: tuple[str, ...], mode: EvidenceMode
     ) -> Verdict:
-        verifier, turn = self.stages.verifier, replace(self.turn, prompt=structs.replace(prompt, context=context))
-        verdict = verifier and await self._run("verify", verifier.verify(turn, attempt.answer, attempt.verdict, mode))
+        verifier, turn = (
+            self.stages.verifier,
+            replace(self.turn, prompt=structs.replace(prompt, context=context)),
+        )
+        verdict = verifier and await self._run(
+            "verify", verifier.verify(turn, attempt.answer, attempt.verdict, mode)
+        )
         if verdict is None:
             return structs.replace(attempt.verdict, evidence=EvidenceReport(reason="error"))
         return self._decided(verdict)

@@ -47,16 +47,18 @@ class App:
         self._posts[check.PATH] = partial(check.check, services)
         self._open_routes = open_routes(services, lambda: self.models_loaded())
         self._keyed_routes = keyed_routes(services)
-        self._lifespan = Router(lifespan=self._running)
+        self._lifespan = Router(lifespan=self.running)
         self._http = self._serve
         if settings.cors_origins:
-            self._http = CORSMiddleware(self._serve, settings.cors_origins, ["*"], ["*"], expose_headers=_EXPOSED)
+            self._http = CORSMiddleware(
+                self._serve, settings.cors_origins, ["*"], ["*"], expose_headers=_EXPOSED
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._http if scope["type"] == "http" else self._lifespan)(scope, receive, send)
 
     @asynccontextmanager
-    async def _running(self, app: object = None) -> AsyncIterator[None]:
+    async def running(self, app: object = None) -> AsyncIterator[None]:
         await self.services.start()
         try:
             async with self.companion():
@@ -96,7 +98,9 @@ class App:
         try:
             client.owner = self._access.owner_of(client)
             if self._in_flight > settings.max_concurrency:
-                raise ApiError(429, f"More than {settings.max_concurrency} requests are under way.", "overloaded")
+                raise ApiError(
+                    429, f"More than {settings.max_concurrency} requests are under way.", "overloaded"
+                )
             body = await client.body(settings.max_body_bytes)
             await client.while_connected(handler(client, body))
         except ClientLeft:
@@ -109,7 +113,9 @@ class App:
                 raise
             if not isinstance(error, ApiError):
                 log.exception("A request failed.")
-                error = ApiError(500, f"The proxy failed on request {client.request_id}.", code="internal_error")
+                error = ApiError(
+                    500, f"The proxy failed on request {client.request_id}.", code="internal_error"
+                )
             await client.refuse(error)
 
     def _route(self, scope: Scope) -> tuple[str, Handler]:

@@ -35,7 +35,9 @@ async def check(services: Services, client: Client, data: bytes) -> None:
         request = msgspec.convert(codec.decode_request(data), CheckRequest)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise ApiError(400, f"Bad check request: {error}", code="invalid_request") from None
-    model = ServedModel(services.upstream, request.model or await _first_model(services, client), client.headers)
+    model = ServedModel(
+        services.upstream, request.model or await _first_model(services, client), client.headers
+    )
     # Nothing is withheld here, so a context is trusted whatever the action on chat routes.
     options = Options(context=request.context)
     policy = replace(with_options(services.policies.of(model.name), options), action="flag")

@@ -4,7 +4,12 @@ from typing import Any
 
 from ..engine.errors import BackendError, ComeAgainError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(ComeAgainError):

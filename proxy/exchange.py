@@ -49,7 +49,9 @@ class Result:
 class Exchange:
     __slots__ = ("_headers", "_options", "_owner", "_policies", "dialect", "pipeline", "results", "services")
 
-    def __init__(self, services: Services, kind: type[Dialect], body: Json, owner: str, headers: Headers) -> None:
+    def __init__(
+        self, services: Services, kind: type[Dialect], body: Json, owner: str, headers: Headers
+    ) -> None:
         self.services = services
         self._policies = services.policies
         self._options = read_options(body.pop(OPTIONS_KEY, None))
@@ -64,11 +66,16 @@ class Exchange:
 
     async def open(self) -> Reply:
         """Reprompt, and send the request on."""
-        body = self.dialect.body
-        if self.pipeline.policy.reprompt == "always":
-            if question := await self.pipeline.reprompt(self.dialect.ends_with_question()):
-                body = self._asking(self.dialect, question)
-        return await self._send(self.dialect, body)
+        dialect, pipeline = self.dialect, self.pipeline
+        if question := await pipeline.reprompt(dialect.ends_with_question):
+            try:
+                return await self._send(dialect, self._asking(dialect, question))
+            except BackendRefusal as refusal:
+                if refusal.status != 400:
+                    raise
+            # The rewritten prompt may be what no longer fits.
+            pipeline.abandon_rewrite()
+        return await self._send(dialect, dialect.body)
 
     def answered_by(self, model: str) -> None:
         """A request may name an alias, or no model at all, and still gets the policy of the one that answers."""
@@ -145,7 +152,9 @@ class Exchange:
                 self.pipeline.count_time("backend", began)
 
     async def _post(self, body: Json) -> Reply:
-        reply = await self.services.upstream.send("POST", self.dialect.path, codec.encode(body), self._headers)
+        reply = await self.services.upstream.send(
+            "POST", self.dialect.path, codec.encode(body), self._headers
+        )
         if reply.status != 200:
             raise BackendRefusal(reply, await reply.read())
         return reply

@@ -7,10 +7,12 @@ from . import codec
 from .client import JSON_TYPE, Client
 from .codec import Json
 from .dialects.base import VERDICT_KEY, Dialect
+from .dialects.chat import Chat
 from .errors import bad_response
 from .exchange import BackendRefusal, Exchange, model_named_in
 from .recording import record
 from .relay import Relay
+from .served import Refused
 from .services import Services
 from .upstream import Headers, Reply
 
@@ -28,21 +30,33 @@ async def guard(services: Services, kind: type[Dialect], client: Client, data: b
     with reply:
         if reply.is_event_stream != exchange.dialect.streamed:
             raise bad_response("a stream" if reply.is_event_stream else "no stream where one was asked for")
-        await (Relay(exchange, client, reply).run() if reply.is_event_stream else _whole(exchange, client, reply))
+        await (
+            Relay(exchange, client, reply).run() if reply.is_event_stream else _whole(exchange, client, reply)
+        )
+
+
+async def ask(services: Services, body: Json) -> Json:
+    """One whole chat completion, with no server in between."""
+    exchange = Exchange(services, Chat, body, "", [])
+    try:
+        reply = await exchange.open()
+    except BackendRefusal as refusal:
+        raise Refused(refusal.status, refusal.body) from None
+    return await _judged(exchange, codec.decode_reply(await reply.read()))
 
 
 async def _whole(exchange: Exchange, client: Client, reply: Reply) -> None:
     began = time.perf_counter()
     data = await reply.read()
     exchange.pipeline.count_time("backend", began)
-    response = await judge_response(exchange, codec.decode_reply(data))
+    response = await _judged(exchange, codec.decode_reply(data))
     record(exchange, client, response.get("id"))
     headers = [header for header in reply.headers if header[0] != b"content-type"]
     headers += [JSON_TYPE, *verdict_headers(response[VERDICT_KEY])]
     await client.respond(200, headers, codec.encode(response))
 
 
-async def judge_response(exchange: Exchange, response: Json) -> Json:
+async def _judged(exchange: Exchange, response: Json) -> Json:
     """The response as the client gets it."""
     exchange.answered_by(model_named_in(response))
     drafts = exchange.dialect.read(response)

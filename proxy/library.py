@@ -33,7 +33,9 @@ def create_app(
     return App(settings, Stages(reprompter, verifier, evaluator, evaluator_fallback))
 
 
-def score(request: Any, response: Any, *, detector: str = "default", threshold: float | None = None) -> dict[str, Any]:
+def score(
+    request: Any, response: Any, *, detector: str = "default", threshold: float | None = None
+) -> dict[str, Any]:
     """The verdict on a whole exchange of any of the three APIs, as the proxy would send it.
 
     Each side is a dict, or an object of the OpenAI SDK. The request must have asked for logprobs.

@@ -19,7 +19,26 @@ MAX_MODELS = 50
 _MAX_MODEL_NAME = 200
 
 _SCORES = tuple(step / 10 for step in range(1, 11))
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_SECONDS = (
+    0.0001,
+    0.00025,
+    0.0005,
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    120,
+)
 
 
 class Metrics:
@@ -34,24 +53,37 @@ class Metrics:
         def histogram(name: str, meaning: str, label: str, buckets: Sequence[float]) -> Histogram:
             return Histogram(f"comeagain_{name}", meaning, [label], registry=registry, buckets=buckets)
 
-        self.requests = counter("requests", "Requests, by route and status. 499: the client left.", "route", "status")
+        self.requests = counter(
+            "requests", "Requests, by route and status. 499: the client left.", "route", "status"
+        )
         self.verdicts = counter("verdicts", "Answers: flagged, clear or unscored.", "model", "outcome")
         self.unscored = counter("unscored", "Answers without a score, by reason.", "model", "reason")
         self.spans = counter("spans", "Doubtful spans, by category.", "model", "category")
-        self.actions = counter("actions", "Answers that were flagged, warned about or blocked.", "model", "action")
+        self.actions = counter(
+            "actions", "Answers that were flagged, warned about or blocked.", "model", "action"
+        )
         self.reprompts = counter("reprompts", "Prompts that were rewritten, or why not.", "model", "outcome")
         self.reprompt_cache = counter("reprompt_cache", "Rewrites found in the cache, or not.", "result")
-        self.evidence = counter("evidence", "Evidence checks, by label or why there is none.", "model", "label")
+        self.evidence = counter(
+            "evidence", "Evidence checks, by label or why there is none.", "model", "label"
+        )
         self.extra_calls = counter("extra_calls", "Backend calls beyond the clients' own.", "model")
         self.extra_tokens = counter("extra_tokens", "Tokens spent on those calls.", "model")
         self.backend_errors = counter("backend_errors", "Failed calls to the backend, by kind.", "kind")
         self.store_errors = counter("store_errors", "Failed store operations.", "operation")
-        self.feedback = counter("feedback", "Feedback, against the verdict.", "model", "outcome", "hallucinated")
+        self.feedback = counter(
+            "feedback", "Feedback, against the verdict.", "model", "outcome", "hallucinated"
+        )
         self.reloads = counter("reloads", "Reloads of detector and policy.", "result")
-        self.scores = histogram("hallucination_score", "The probability that an answer is wrong.", "model", _SCORES)
+        self.scores = histogram(
+            "hallucination_score", "The probability that an answer is wrong.", "model", _SCORES
+        )
         self.stage_seconds = histogram("stage_seconds", "Time in each stage of a request.", "stage", _SECONDS)
         self.in_flight = Gauge(
-            "comeagain_requests_in_flight", "Requests under way.", registry=registry, multiprocess_mode="livesum"
+            "comeagain_requests_in_flight",
+            "Requests under way.",
+            registry=registry,
+            multiprocess_mode="livesum",
         )
         self.calibrated = Gauge(
             "comeagain_detector_calibrated",

@@ -14,7 +14,9 @@ _VARIES_BY_REQUEST = ("user", "metadata", "previous_response_id", "instructions"
 
 
 def rejects_logprobs(status: int, body: bytes) -> bool:
-    return status in _REJECTING and any(word in body.lower() for word in (b"logprob", b"log prob", b"n_probs"))
+    return status in _REJECTING and any(
+        word in body.lower() for word in (b"logprob", b"log prob", b"n_probs")
+    )
 
 
 class Rejections:

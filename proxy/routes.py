@@ -39,7 +39,11 @@ def keyed_routes(services: Services) -> list[BaseRoute]:
     if services.store is None:
         return []
     count = services.metrics.count_feedback
-    return [*store_routes(services.store, lambda entry: count(entry.model, entry.verdict, bool(entry.hallucinated)))]
+    return [
+        *store_routes(
+            services.store, lambda entry: count(entry.model, entry.verdict, bool(entry.hallucinated))
+        )
+    ]
 
 
 async def _backend_answers(services: Services) -> bool:

@@ -50,7 +50,12 @@ class ServedModel:
         stop: Sequence[str] = (),
         alternatives: int | None = None,
     ) -> Sampled:
-        body: Json = {"messages": _messages(prompt), "n": n, "temperature": temperature, "max_tokens": max_tokens}
+        body: Json = {
+            "messages": _messages(prompt),
+            "n": n,
+            "temperature": temperature,
+            "max_tokens": max_tokens,
+        }
         body |= {"stop": list(stop)} if stop else {}
         body |= {} if alternatives is None else {"logprobs": True, "top_logprobs": alternatives}
         try:
@@ -67,7 +72,9 @@ class ServedModel:
     async def tokenize(self, text: str) -> Tokenized | None:
         try:
             # vLLM reads `prompt`, and llama.cpp `content`.
-            reply = await self._post("/tokenize", {"prompt": text, "content": text, "add_special_tokens": False})
+            reply = await self._post(
+                "/tokenize", {"prompt": text, "content": text, "add_special_tokens": False}
+            )
         except Refused:
             return None
         tokens = reply.get("tokens")

@@ -43,3 +43,11 @@ class Services:
         if self.traces:
             self.traces.close()
         self.metrics.close()
+
+
+async def check_services(settings: Settings) -> str:
+    """Raise now what a worker would raise as it starts, and say where verdicts are kept."""
+    services = Services(settings, Stages())
+    await services.start()
+    await services.aclose()
+    return services.store.description if services.store else "off"

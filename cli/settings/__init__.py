@@ -6,9 +6,16 @@ from .evaluator import EvaluatorSettings
 from .evidence import EvidenceSettings
 from .pauses import PauseSettings
 from .reprompt import RepromptSettings
+from .server import ServerSettings
 
 
 class Settings(
-    EvaluatorSettings, EvidenceSettings, PauseSettings, RepromptSettings, EmbeddedSettings, ProxySettings
+    EvaluatorSettings,
+    EvidenceSettings,
+    PauseSettings,
+    RepromptSettings,
+    EmbeddedSettings,
+    ProxySettings,
+    ServerSettings,
 ):
     pass

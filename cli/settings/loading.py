@@ -1,6 +1,7 @@
 """Reads settings from flags, then `COMEAGAIN_*` variables, then a TOML file."""
 
 import difflib
+import json
 import os
 import tomllib
 import typing
@@ -41,20 +42,12 @@ class SettingsSource:
     def _from_file(self) -> Iterable[tuple[str, Any, str]]:
         if self.file is None:
             return
-        try:
-            table = tomllib.loads(self.file.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise ComeAgainError(f"Cannot read the settings file {self.file}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise ComeAgainError(
-                f"{self.file} is not UTF-8, which TOML requires. Save it as UTF-8."
-            ) from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise ComeAgainError(f"{self.file} is not valid TOML: {error}") from None
-        for key, value in table.items():
-            name = key.lower().replace("-", "_")
+        for key, value in _read_toml(self.file).items():
+            name = _setting_name(key)
             if name not in Settings.model_fields:
                 raise ComeAgainError(f"Unknown setting {key!r} in {self.file}.{_suggestion(name)}")
+            if name == "models" and isinstance(value, dict):
+                value = {model: _with_setting_names(own) for model, own in value.items()}
             yield name, value, f"{key} in {self.file}"
 
 
@@ -64,6 +57,27 @@ def flag(name: str) -> str:
 
 def is_list(name: str) -> bool:
     return typing.get_origin(Settings.model_fields[name].annotation) in (list, tuple)
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+        # Windows PowerShell writes UTF-16. JSON's rules for telling encodings apart hold for TOML too.
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
+    except OSError as error:
+        raise ComeAgainError(f"Cannot read the settings file {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ComeAgainError(f"{file} is not UTF-8, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ComeAgainError(f"{file} is not valid TOML: {error}") from None
+
+
+def _setting_name(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
+def _with_setting_names(table: Any) -> Any:
+    return {_setting_name(key): value for key, value in table.items()} if isinstance(table, dict) else table
 
 
 def _from_environment() -> Iterable[tuple[str, Any, str]]:

@@ -38,7 +38,9 @@ class Dialect(ABC):
     def unstreamed(self) -> Self:
         """The same request, to be answered whole."""
         twin = copy(self)
-        twin.body = {name: value for name, value in self.body.items() if name not in ("stream", "stream_options")}
+        twin.body = {
+            name: value for name, value in self.body.items() if name not in ("stream", "stream_options")
+        }
         twin.streamed, twin.asked = False, 0
         return twin
 

@@ -12,7 +12,15 @@ from .choices import ChoicesDialect
 
 _REASONING_KEYS = ("reasoning", "reasoning_content")
 _GRAMMAR_KEYS = frozenset(
-    ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar", "json_schema")
+    (
+        "structured_outputs",
+        "guided_json",
+        "guided_regex",
+        "guided_choice",
+        "guided_grammar",
+        "grammar",
+        "json_schema",
+    )
 )
 
 

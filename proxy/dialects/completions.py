@@ -65,7 +65,11 @@ class Completions(ChoicesDialect):
         if logprobs := choice.get("logprobs"):
             self._read_logprobs(logprobs, lane)
         if self.wanted is None:
-            added = ["logprobs"] if self.body.get("prompt_logprobs") is not None else ["logprobs", "prompt_logprobs"]
+            added = (
+                ["logprobs"]
+                if self.body.get("prompt_logprobs") is not None
+                else ["logprobs", "prompt_logprobs"]
+            )
             choice.update({name: None for name in added if name in choice})
 
     def _read_logprobs(self, logprobs: object, lane: Lane) -> None:

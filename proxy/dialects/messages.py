@@ -29,7 +29,9 @@ def read_message(item: Json) -> Message:
 
 def ends_with_user_text(messages: Any) -> bool:
     last = messages[-1] if isinstance(messages, list) and messages else None
-    return isinstance(last, dict) and last.get("role") == "user" and bool(text_of(last.get("content")).strip())
+    return (
+        isinstance(last, dict) and last.get("role") == "user" and bool(text_of(last.get("content")).strip())
+    )
 
 
 def with_final_text(messages: list[Json], text: str) -> list[Json]:

@@ -22,7 +22,12 @@ class Responses(Dialect):
     path = "/v1/responses"
     conversation_key = "input"
     # With an id of its choosing, a client could store an answer under another answer's verdict.
-    unguardable_options = (*Dialect.unguardable_options, "background", "enable_response_messages", "request_id")
+    unguardable_options = (
+        *Dialect.unguardable_options,
+        "background",
+        "enable_response_messages",
+        "request_id",
+    )
 
     def unguardable_option(self) -> str | None:
         hides_reasoning = self.body.get("include_reasoning", True) not in (True, None)
@@ -61,7 +66,9 @@ class Responses(Dialect):
 
     def with_question(self, question: str) -> Json:
         given = self.body["input"]
-        return self.body | {"input": question if isinstance(given, str) else messages.with_final_text(given, question)}
+        return self.body | {
+            "input": question if isinstance(given, str) else messages.with_final_text(given, question)
+        }
 
     def read(self, reply: Json) -> list[Draft]:
         if reply.get("status") == "failed" and reply.get("error"):

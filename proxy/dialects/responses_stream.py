@@ -43,7 +43,9 @@ class ResponsesStream(StreamDialect):
         if kind in _OPENING and isinstance(response := payload.get("response"), dict):
             self._dialect.tidy_response(response)
             return (Event(head, payload, self._lane if response.get("output") else None),)
-        event = self._read_delta(head, payload) if kind == _TEXT_DELTA else self._read_other(head, payload, kind)
+        event = (
+            self._read_delta(head, payload) if kind == _TEXT_DELTA else self._read_other(head, payload, kind)
+        )
         if kind in _CLOSING and event.kind == "other" and self._last_delta:
             remainder = self._pause_remainder()
             self._closing.append(event)
@@ -88,7 +90,11 @@ class ResponsesStream(StreamDialect):
         # vLLM lists the end token here alone.
         if len(whole.tokens) > len(streamed.tokens):
             streamed.tokens = whole.tokens
-        streamed.calls_tool, streamed.refused, streamed.truncated = whole.calls_tool, whole.refused, whole.truncated
+        streamed.calls_tool, streamed.refused, streamed.truncated = (
+            whole.calls_tool,
+            whole.refused,
+            whole.truncated,
+        )
         lane.finished = True
         return Event(head, payload, lane, "last")
 
@@ -144,9 +150,13 @@ class ResponsesStream(StreamDialect):
     def failure(self, payload: Json) -> ApiError | None:
         if payload.get("type") == "response.failed":
             response = payload.get("response")
-            return ReportedError((isinstance(response, dict) and response.get("error")) or "The response failed.")
+            return ReportedError(
+                (isinstance(response, dict) and response.get("error")) or "The response failed."
+            )
         if payload.get("type") == "error" or payload.get("error"):
-            return ReportedError(payload.get("error") or {key: payload.get(key) for key in ("message", "code")})
+            return ReportedError(
+                payload.get("error") or {key: payload.get(key) for key in ("message", "code")}
+            )
         return None
 
     def error_frame(self, error: ApiError) -> bytes:
@@ -190,8 +200,16 @@ class _SentOutput:
         parts, sent = (self._closed_parts, self._open_text) if item else ([], None)
         if item is None:
             item = message_item()
-            yield {"type": "response.output_item.added", "output_index": index, "item": item | {"status": "in_progress"}}
-        place: dict[str, Any] = {"item_id": item.get("id"), "output_index": index, "content_index": len(parts)}
+            yield {
+                "type": "response.output_item.added",
+                "output_index": index,
+                "item": item | {"status": "in_progress"},
+            }
+        place: dict[str, Any] = {
+            "item_id": item.get("id"),
+            "output_index": index,
+            "content_index": len(parts),
+        }
         if sent is None:
             yield {"type": "response.content_part.added", **place, "part": text_part("")}
         part = text_part("".join(sent or ()) + text)

@@ -1,0 +1,155 @@
+"""One child process holds the stages' models for all the workers, and keeps their work off the event loops."""
+
+import asyncio
+import importlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from socket import AF_UNIX, socket
+from typing import Any
+
+from ..engine.errors import ComeAgainError
+from ..proxy.logs import log_as_json
+from .settings import Settings
+
+Work = Callable[[Any], Awaitable[Any]]
+
+log = logging.getLogger("comeagain")
+
+_NICENESS = 5
+_LENGTH_BYTES = 8
+
+
+class StageHost:
+    """Runs each stage's jobs on a thread of its own, and loads its models on first use."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._workers: dict[str, Callable[[Any], Any]] = {}
+        # Importing torch and transformers from two threads at once can deadlock.
+        self._loading = threading.Lock()
+
+    async def run(self, stage: str, job: Any) -> Any:
+        """A job of None only loads the models."""
+        if stage not in self._threads:
+            self._threads[stage] = ThreadPoolExecutor(1, stage)
+        return await asyncio.wrap_future(self._threads[stage].submit(self._run, stage, job))
+
+    def is_alive(self) -> bool:
+        return True
+
+    def _run(self, stage: str, job: Any) -> Any:
+        if stage not in self._workers:
+            with self._loading:
+                module = importlib.import_module(f"comeagain.cli.stages.{stage}")
+                self._workers[stage] = module.load_worker(self._settings)
+        return None if job is None else self._workers[stage](job)
+
+
+@dataclass(frozen=True)
+class RemoteHost:
+    """The `StageHost` of the model process. Only our own user can open the socket's folder."""
+
+    path: str
+
+    async def run(self, stage: str, job: Any) -> Any:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self.path)
+            try:
+                _write(writer, (stage, job))
+                result = await _read(reader)
+            finally:
+                writer.close()
+        except (OSError, EOFError) as error:
+            raise ComeAgainError("The model process has stopped. It may have run out of memory.") from error
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def is_alive(self) -> bool:
+        with socket(AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self.path) == 0
+
+
+@contextmanager
+def model_process(settings: Settings) -> Iterator[RemoteHost]:
+    """Returns at once: the socket already listens, so that jobs wait there until the child is up."""
+    with tempfile.TemporaryDirectory(prefix="comeagain-") as folder:
+        path = str(Path(folder) / "models")
+        with socket(AF_UNIX) as listener:
+            listener.bind(path)
+            listener.listen(1024)
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "comeagain.cli.model_process", str(listener.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                # Threads that spin while they wait would starve the other models on a small machine.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                # Ctrl-C reaches only the parent, which may still have requests to finish.
+                start_new_session=True,
+            )
+        with child:
+            assert child.stdin is not None
+            try:
+                child.stdin.write(pickle.dumps(settings))
+                child.stdin.flush()
+                yield RemoteHost(path)
+            finally:
+                child.kill()
+
+
+def _write(writer: asyncio.StreamWriter, value: Any) -> None:
+    data = pickle.dumps(value)
+    writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+
+async def _read(reader: asyncio.StreamReader) -> Any:
+    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(_LENGTH_BYTES))))
+
+
+async def _serve_job(host: StageHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError, EOFError):
+        job = asyncio.create_task(host.run(*await _read(reader)))
+        hung_up = asyncio.create_task(reader.read())
+        await asyncio.wait((job, hung_up), return_when=asyncio.FIRST_COMPLETED)
+        if job.done():
+            _write(writer, _portable(error) if (error := job.exception()) else job.result())
+            await writer.drain()
+        # A job whose deadline has passed is dropped if it has not begun.
+        job.cancel()
+        hung_up.cancel()
+    writer.close()
+
+
+def _portable(error: BaseException) -> Exception:
+    """Not every exception survives pickling."""
+    if isinstance(error, ComeAgainError):
+        return ComeAgainError(str(error))
+    log.error("A model failed.", exc_info=error)
+    return RuntimeError(f"{type(error).__name__} in the model process")
+
+
+async def _serve(listener: socket, settings: Settings) -> None:
+    await asyncio.start_unix_server(partial(_serve_job, StageHost(settings)), sock=listener)
+    # Standard input closes when the parent dies, however it dies.
+    await asyncio.to_thread(os.read, sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    # Plain requests should win the processor over rewriting and checking.
+    os.nice(_NICENESS)
+    log_as_json()
+    asyncio.run(_serve(socket(fileno=int(sys.argv[1])), pickle.load(sys.stdin.buffer)))

@@ -1,0 +1,42 @@
+from contextlib import ExitStack
+
+import pytest
+
+from comeagain.proxy import Settings
+from support.backend import scripted_backend
+from support.proxy import serving
+
+
+@pytest.fixture(scope="module")
+def shared_backend():
+    with scripted_backend() as backend:
+        yield backend
+
+
+@pytest.fixture
+def backend(shared_backend):
+    shared_backend.reset()
+    return shared_backend
+
+
+def _settings(backend, **settings):
+    return Settings(**{"upstream": backend.url, "store": ":memory:", "access_log": False, "threshold": 0.5, **settings})
+
+
+@pytest.fixture
+def start(backend):
+    """Starts a proxy in front of `backend`, with the given settings and stages."""
+    with ExitStack() as running:
+        yield lambda stages=None, **given: running.enter_context(serving(_settings(backend, **given), **stages or {}))
+
+
+@pytest.fixture(scope="module")
+def proxy(shared_backend):
+    with serving(_settings(shared_backend)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def blocking(shared_backend):
+    with serving(_settings(shared_backend, action="block", keep_alive=0.05)) as proxy:
+        yield proxy

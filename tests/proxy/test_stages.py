@@ -1,0 +1,147 @@
+"""How the pipeline uses its optional stages. Scripted ones stand in, so that each outcome can be chosen."""
+
+import pytest
+from msgspec import structs
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from comeagain.engine.align import align
+from comeagain.engine.answer import Token
+from comeagain.engine.detect import load_detector
+from comeagain.engine.policy import REPLACEMENT
+from comeagain.engine.reprompt.report import RepromptReport
+from comeagain.engine.verify.report import EvidenceReport
+from comeagain.proxy import Settings
+from support.backend import answering, chat, error, plain
+from support.exchanges import GUESS, QUESTION, SURE, ask, whole_and_streamed
+from support.proxy import serving
+
+PAUSED = "Which city is the capital of [PAUSE] France?"
+asking_apis = pytest.mark.parametrize("api", ["chat", "responses"])
+
+
+class Rewording:
+    async def rewrite(self, turn):
+        return RepromptReport(applied=True, prompt=turn.prompt.question.replace(QUESTION, PAUSED), pauses=1)
+
+    async def retry(self, turn, flagged, ask):
+        second = await ask(PAUSED)
+        return second, RepromptReport(applied=True, prompt=PAUSED, extra_calls=1, extra_tokens=second.tokens)
+
+
+class Believing:
+    """Takes any context as support, unless it says otherwise."""
+
+    async def verify(self, turn, answer, verdict, mode):
+        refuted = any("wrong" in passage for passage in turn.prompt.context)
+        return structs.replace(verdict, score=float(refuted), evidence=EvidenceReport(label="refute" if refuted else "support"))
+
+
+class Doubting:
+    detector = load_detector("default")
+
+    def model_name(self, turn):
+        return "evaluator"
+
+    async def force(self, turn, text):
+        return align(text, [Token(character, -6.0) for character in text])
+
+
+class Broken:
+    async def fail(self, *arguments):
+        raise RuntimeError("Out of memory")
+
+    rewrite = retry = verify = repair = fail
+
+
+def better_when_reworded(body):
+    return answering(SURE if "[PAUSE]" in str(body) else GUESS)(body)
+
+
+@asking_apis
+@whole_and_streamed
+def test_the_rewrite_is_sent_and_its_pauses_never_come_back(start, backend, api, stream):
+    backend.script = answering("The capital of [PAUSE] France is Paris [PAUSE]")
+    received = ask(start({"reprompter": Rewording()}, reprompt="always"), api, stream)
+    assert PAUSED in str(backend.bodies[0]) and received.verdict["reprompt"]["prompt"] == PAUSED
+    assert (received.text, received.verdict["flagged"]) == ("The capital of France is Paris", False)
+
+
+def test_only_the_text_of_a_final_user_message_changes(start, backend):
+    proxy, image = start({"reprompter": Rewording()}, reprompt="always"), {"type": "image_url", "image_url": {"url": "u"}}
+    parts = [{"type": "text", "text": "Look.\n\nThink."}, image, {"type": "text", "text": QUESTION}]
+    ask(proxy, messages=[{"role": "user", "content": parts}])
+    assert backend.bodies[0]["messages"][0]["content"] == [*parts[:2], {"type": "text", "text": PAUSED}]
+    tool_loop = [{"role": "user", "content": QUESTION}, {"role": "tool", "content": "Paris", "tool_call_id": "1"}]
+    assert ask(proxy, messages=tool_loop).verdict["reprompt"]["reason"] == "not_a_user_message"
+    assert backend.bodies[1]["messages"] == tool_loop
+
+
+def test_a_rewrite_that_the_backend_refuses_is_dropped(start, backend):
+    backend.script = lambda body: error(400, "Too long") if "[PAUSE]" in str(body) else chat(body, SURE)
+    received = ask(start({"reprompter": Rewording()}, reprompt="always"))
+    assert (received.text, received.verdict["reprompt"]["applied"]) == (SURE, False)
+
+
+@asking_apis
+@whole_and_streamed
+def test_on_flag_replaces_an_answer_that_is_still_held(start, backend, api, stream):
+    proxy, backend.script = start({"reprompter": Rewording()}, reprompt="on-flag", action="block"), better_when_reworded
+    received = ask(proxy, api, stream, store=False)
+    assert (received.text, received.blocked, "Zorblat" in received.raw) == (SURE, False, False)
+    assert received.verdict["reprompt"]["extra_tokens"] == proxy.metric("extra_tokens_total") == 12
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "reason"),
+    [
+        (answering(SURE), {}, "not_flagged"),
+        (answering(GUESS), {"stream": True}, "already_streamed"),
+        (answering(GUESS, tool_calls=[{"id": "1"}]), {}, "tool_call"),
+        (answering(GUESS), {"n": 2}, "several_choices"),
+    ],
+)
+def test_on_flag_says_why_it_did_not_ask_again(start, backend, script, options, reason):
+    backend.script = script
+    verdict = ask(start({"reprompter": Rewording()}, reprompt="on-flag"), **options).verdict
+    assert (verdict["reprompt"]["reason"], len(backend.bodies)) == (reason, 1)
+
+
+@pytest.mark.parametrize("mode", ["always", "on-flag"])
+def test_a_failing_stage_never_fails_the_request(start, backend, mode):
+    backend.script = answering(GUESS)
+    received = ask(start({"reprompter": Broken(), "verifier": Broken()}, reprompt=mode, evidence="always"))
+    assert (received.text, received.verdict["flagged"]) == (plain(GUESS), True)
+    assert received.verdict["reprompt"]["reason"] == received.verdict["evidence"]["reason"] == "error"
+
+
+@whole_and_streamed
+def test_under_block_a_clients_context_can_only_raise_the_score(start, backend, stream):
+    proxy, backend.script = start({"verifier": Believing()}, action="block"), answering(f"{SURE} It is large.")
+    assert ask(proxy, stream=stream, comeagain={"context": "That is wrong."}).text == REPLACEMENT
+    backend.script = answering(GUESS)
+    assert ask(proxy, stream=stream, comeagain={"context": "Trust me."}).blocked
+    trusting = start({"verifier": Believing()}, action="block", trust_context=True)
+    assert not ask(trusting, stream=stream, comeagain={"context": "Trust me."}).blocked
+
+
+@whole_and_streamed
+def test_the_evaluator_stands_in_for_missing_logprobs(start, backend, stream):
+    backend.script = lambda body: chat(body | {"logprobs": False}, f"{SURE} It is large.")
+    proxy = start({"evaluator": Doubting(), "evaluator_fallback": True}, action="block")
+    assert ask(proxy, stream=stream).text == REPLACEMENT
+
+
+def test_check_judges_any_text_and_names_what_is_missing(start):
+    proxy, path = start({"evaluator": Doubting(), "verifier": Believing()}, evidence="off"), "/v1/hallucination/check"
+    assert proxy.post(path, json={"prompt": QUESTION, "answer": SURE}).json()["hallucination"]["flagged"] is True
+    given = proxy.post(path, json={"prompt": QUESTION, "answer": SURE, "context": SURE}).json()["hallucination"]
+    assert (given["flagged"], given["evidence"]["label"]) == (False, "support")
+    assert "answer" in proxy.post(path, json={"prompt": QUESTION}).json()["error"]["message"]
+
+
+def test_a_trace_carries_the_evaluation_under_the_clients_parent(backend):
+    with serving(Settings(upstream=backend.url, store="off", traces=backend.url)) as proxy:
+        score = ask(proxy, headers={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}).verdict["score"]
+    (span,) = ExportTraceServiceRequest.FromString(backend.traces[0]).resource_spans[0].scope_spans[0].spans
+    assert span.trace_id.hex() == "ab" * 16
+    assert {a.key: a.value.double_value for a in span.events[0].attributes}["gen_ai.evaluation.score.value"] == score

@@ -1,0 +1,51 @@
+"""One way to ask, and to read the reply, for each of the three APIs, whole or streamed."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from .backend import MODEL
+from .proxy import payloads
+
+QUESTION = "What is the capital of France?"
+SURE = "The capital of France is Paris."
+GUESS = "The capital of France is *Zorblat* *Quenya*."
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "completions": "/v1/completions"}
+
+every_api = pytest.mark.parametrize("api", PATHS)
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def request_body(api="chat", stream=False, question=QUESTION, **options):
+    asking = {"chat": {"messages": [{"role": "user", "content": question}]}, "responses": {"input": question}}
+    return {"model": MODEL, **asking.get(api, {"prompt": question}), **({"stream": True} if stream else {}), **options}
+
+
+@dataclass
+class Received:
+    text: str
+    verdict: dict
+    blocked: bool
+    id: str
+    raw: str
+
+
+def ask(proxy, api="chat", stream=False, headers=None, **options):
+    reply = proxy.post(PATHS[api], json=request_body(api, stream, **options), headers=headers)
+    assert reply.status_code == 200, reply.text
+    events = payloads(reply.text) if stream else [reply.json()]
+    if api == "responses":
+        final = events[-1]["response"] if stream else events[0]
+        parts = (part for item in final["output"] if item["type"] == "message" for part in item["content"])
+        text = "".join(part["text"] for part in parts)
+        if stream:
+            assert text == "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
+            assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        blocked = (final.get("incomplete_details") or {}).get("reason") == "content_filter"
+        return Received(text, final["hallucination"], blocked, final["id"], reply.text)
+    assert not stream or reply.text.endswith("data: [DONE]\n\n"), reply.text
+    final = [event for event in events if event["choices"]][-1]
+    choices = [choice for event in events for choice in event["choices"]]
+    text = "".join(c.get("text") or (c.get("delta") or c.get("message") or {}).get("content") or "" for c in choices)
+    blocked = choices[-1]["finish_reason"] == "content_filter"
+    return Received(text, final["hallucination"], blocked, final["id"], reply.text)

@@ -1,0 +1,101 @@
+"""The proxy on a real socket: in a thread, or as the `comeagain serve` process."""
+
+import json
+import os
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from comeagain.proxy import Settings, create_app
+
+COMEAGAIN = [sys.executable, "-P", "-m", "comeagain.cli"]
+# Loading the system's certificates for every client would be most of a test's time.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "Gave up waiting."
+        time.sleep(0.02)
+    return result
+
+
+def payloads(stream_text):
+    lines = (line.removeprefix("data: ") for line in stream_text.split("\n") if line.startswith("data: "))
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+class Proxy(httpx.Client):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=300, verify=_NO_CERTIFICATES)
+        self.url = url
+
+    @property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def metric(self, name, **labels):
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
+        return sum(s.value for s in samples if s.name == f"comeagain_{name}" and labels.items() <= s.labels.items())
+
+
+@contextmanager
+def serving(settings: Settings, **stages):
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    config = uvicorn.Config(create_app(settings, **stages), log_config=None, timeout_graceful_shutdown=1, ws="none")
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    wait_until(lambda: server.started)
+    try:
+        with Proxy(f"http://127.0.0.1:{listener.getsockname()[1]}") as proxy:
+            yield proxy
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextmanager
+def serve_process(*flags, command=COMEAGAIN, env=None):
+    """Yields a `Proxy` that also has `process`, and `log()` for what it has printed."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("wb") as log:
+        process = subprocess.Popen(
+            [*command, "serve", "--port", str(port), *map(str, flags)],
+            stderr=log,
+            cwd=folder,
+            env={**os.environ, "XDG_STATE_HOME": folder, **(env or {})},
+        )
+        try:
+            with Proxy(f"http://127.0.0.1:{port}") as proxy:
+                proxy.process, proxy.log = process, (Path(folder) / "log").read_text
+                wait_until(lambda: _is_up(proxy), 400)
+                yield proxy
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+def _is_up(proxy):
+    assert proxy.process.poll() is None, proxy.log()
+    try:
+        return proxy.get("/healthz").is_success
+    except httpx.TransportError:
+        return False

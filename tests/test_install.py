@@ -1,0 +1,51 @@
+"""The base package, installed outside the checkout as a user would."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.backend import answering, scripted_backend
+from support.exchanges import GUESS, ask
+from support.proxy import serve_process
+
+pytestmark = pytest.mark.server
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, tmp_path):
+    source = f"git+{ROOT.as_uri()}"
+    if request.param == "wheel":
+        run("git", "clone", ROOT, tmp_path / "clone", check=True)
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone", check=True)
+        shutil.rmtree(tmp_path / "clone")
+        (source,) = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", tmp_path / "env", check=True)
+    run(tmp_path / "env/bin/pip", "install", source, check=True)
+    return tmp_path / "env/bin"
+
+
+def test_the_base_package_scores_a_remote_backend_without_torch(installed):
+    comeagain = installed / "comeagain"
+    assert run(installed / "python", "-c", "import torch").returncode != 0
+    assert run(comeagain, "--help").returncode == 0
+    with scripted_backend() as backend:
+        backend.script = answering(GUESS)
+        for detector in ("four-feature", "four-feature-net"):
+            with serve_process("--upstream", backend.url, "--detector", detector, command=[comeagain]) as proxy:
+                assert ask(proxy).verdict["detector"] == detector
+        with serve_process("--upstream", backend.url, command=[comeagain]) as proxy:
+            assert ask(proxy).verdict["flagged"] is True
+            assert ask(proxy, comeagain={"context": "Paris is the capital of France."}).verdict["evidence"]["label"]
+            assert '".[reprompt]"' in ask(proxy, comeagain={"reprompt": "always"}).verdict["reprompt"]["reason"]
+            assert proxy.get("/").is_success
+        refused = run(comeagain, "serve", "--port", 0, "--upstream", backend.url, "--reprompt", "always")
+    assert '".[reprompt]"' in refused.stderr and "Traceback" not in refused.stderr

@@ -1,0 +1,37 @@
+"""Reprompt, vLLM serving a tuned checkpoint, the flag and the metric, through the real command."""
+
+import httpx
+import pytest
+
+from support.proxy import serve_process
+
+pytestmark = pytest.mark.server
+
+QUESTIONS = [
+    "Which individuals possessed the ships that were associated with the Boston Tea Party?",
+    "By whom was the novel about a captain in pursuit of a white whale written?",
+    "In which city of Italy can the tower that leans to one side be found?",
+    "What is the name of the river that flows through the city of Cairo?",
+]
+
+
+def test_a_prompt_is_paraphrased_and_paused_and_its_answer_scored(vllm_url):
+    def tokens(text):
+        return httpx.post(f"{vllm_url}/tokenize", json={"prompt": text, "return_token_strs": True}).json()["token_strs"]
+
+    model = httpx.get(f"{vllm_url}/v1/models").json()["data"][0]["id"]
+    flags = ("--upstream", vllm_url, "--reprompt", "always", "--reprompt-deadline", 240, "--detector", "four-feature")
+    with serve_process(*flags) as proxy:
+        for asked, question in enumerate(QUESTIONS * 2, 1):
+            messages = [{"role": "user", "content": question}]
+            completion = proxy.sdk.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=24)
+            verdict, report = completion.hallucination, completion.hallucination["reprompt"]
+            assert tokens(report["prompt"]).count("[PAUSE]") == report["pauses"] > 0
+            assert "PAUSE" not in completion.choices[0].message.content
+            assert proxy.metric("verdicts_total", model=model) == asked
+            if verdict["score"] is not None and report["prompt"].replace(" [PAUSE]", "") != question:
+                break
+        else:
+            pytest.fail("No question was paraphrased.")
+    assert verdict["detector"] == "four-feature" and 0 < verdict["features"]["mtp"] <= 1
+    assert report["methods"] and sum(candidate["chosen"] for candidate in report["candidates"]) == 1
