@@ -11,7 +11,7 @@ class RepromptSettings(Group):
     reprompt_deadline: float = Field(default=Options.deadline, gt=0, allow_inf_nan=False)
     """Seconds after which a prompt goes as written. In mode on-flag, the new answers get as long again."""
     reprompt_concurrency: int | None = Field(default=None, ge=1)
-    """How many prompts each worker rewrites at once; the rest go as written. 8, or 2 on the embedded backend."""
+    """Rewrites at once in each worker; other prompts go as written. 8, or 2 on the embedded backend."""
     reprompt_retries: int = Field(default=Options.retries, ge=1, le=len(FORMS))
     """In mode on-flag, how many of the best paraphrases to ask."""
     paraphrases: int = Field(default=Options.paraphrases, ge=0, le=len(FORMS))
@@ -19,6 +19,6 @@ class RepromptSettings(Group):
     paraphrase_model: str | None = None
     """Another model on the backend that writes the paraphrases."""
     attribution_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The local model whose gradients choose among paraphrases: the served one, or a small one of its family."""
+    """The local model whose gradients choose a wording: the served one, or a small one of its family."""
     attribution_seconds: float = Field(default=Options.attribution_seconds, gt=0, allow_inf_nan=False)
     """The time for IG, DIG and SIG. As many methods and path points run as fit in it."""

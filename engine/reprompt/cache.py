@@ -34,7 +34,7 @@ class Cache:
 
     async def get(self, key: str, kind: type[Value]) -> Value | None:
         data = self._entries.get(key)
-        if data is None and self._shared:
+        if data is None and self._shared is not None:
             data = await self._shared.get(key)
         if data is None:
             return None
@@ -48,7 +48,7 @@ class Cache:
     async def put(self, key: str, value: object) -> None:
         data = msgspec.json.encode(value)
         self._keep(key, data)
-        if self._shared:
+        if self._shared is not None:
             await self._shared.put(key, data)
 
     def _keep(self, key: str, data: bytes) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from ..entailment import Entailment
 from ..text import WORD
-from .details import changed_terms, keeps_details
+from .details import keeps_details
 from .report import Candidate, Rejection
+from .terms import changed_terms
 
 MIN_EDITS = 3
 SAME_TERMS = 0.5
@@ -31,7 +32,7 @@ _TO_STATEMENT = [
         (r"\bhow (?:many|much)\b", "some number of"),
         (r"^what(?= (?:is|was|are|were|do|does|did)\b)|\bwhat(?=\?)", "something"),
         (r"(?:^|(?<=, )|(?<=\b(?:in|of|on|by|to|at|is|as) )|(?<=\bfor ))(?:which|what)\b", "some"),
-        (r"[?.]*$", ""),
+        (r"(?:,? please)?[?.]*$", ""),
     )
 ]
 
@@ -56,13 +57,7 @@ def _screen(question: str, paraphrase: str) -> Rejection | None:
         return "not_a_rewording"
     if word_edits(question, paraphrase) < MIN_EDITS:
         return "too_close"
-    return None if is_faithful(question, paraphrase) else "changed_detail"
-
-
-def is_faithful(question: str, paraphrase: str) -> bool:
-    """A term may give way to a synonym, but a condition may be neither dropped nor added."""
-    lost, added = changed_terms(question, paraphrase)
-    return len(lost) == len(added) and keeps_details(question, paraphrase)
+    return None if keeps_details(question, paraphrase) else "changed_detail"
 
 
 def word_edits(first: str, second: str) -> int:

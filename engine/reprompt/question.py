@@ -16,6 +16,7 @@ YES_OR_NO = re.compile(
     r"(?:is|are|was|were|do|does|did|has|have|had|can|could|will|would|should)(?:n['’]t)?\b", re.IGNORECASE
 )
 _REQUEST = re.compile(r"(?:please )?(?:name|tell me|explain|identify)\b", re.IGNORECASE)
+_SUMMARY = re.compile(r"\bsummari[sz]e\b", re.IGNORECASE)
 _LABEL = re.compile(r"(?:q|question|query): +", re.IGNORECASE)
 
 
@@ -48,7 +49,7 @@ def _places(prose: str) -> list[Range]:
     if not ranges:
         return []
     # What follows an opening such as "Summarise this:" is the document, up to the last blank line.
-    if prose[ranges[0][1] - 1] == ":":
+    if prose[ranges[0][1] - 1] == ":" or _SUMMARY.search(prose, *ranges[0]):
         last_paragraph = prose.rstrip().replace("\r", "\n").rfind("\n\n")
         return [span for span in ranges[:1:-1][:EDGE] if span[0] > last_paragraph > ranges[1][0]]
     return [*ranges[::-1][:EDGE], ranges[0]]

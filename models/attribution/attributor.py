@@ -53,7 +53,7 @@ class Attributor:
         reader.check()
         attributor = cls(reader)
         # The first backward pass is slow, and no request should pay for it.
-        attributor.run(reader.read(["Why?"]), Plan(1, 1, True))
+        attributor.weigh(SAMPLES[:1], reader.read(SAMPLES[:1]), Plan(1, 0, False))
         return attributor
 
     def __call__(self, texts: Sequence[str], seconds: float) -> Attribution:
@@ -61,11 +61,7 @@ class Attributor:
         started = time.perf_counter()
         passages = self.reader.read(texts)
         first_pass = time.perf_counter() - started
-        shares = self.run(passages, self.plan(passages, seconds / first_pass - 1))
-        words = [
-            word_weights(text, passages[i], [s[i] for s in shares.values()]) for i, text in enumerate(texts)
-        ]
-        return Attribution(words, list(shares))
+        return self.weigh(texts, passages, self.plan(passages, seconds / first_pass - 1))
 
     def plan(self, passages: Sequence[Passage], passes: float) -> Plan:
         """The best that costs no more than so many forward passes over the passages."""
@@ -74,7 +70,7 @@ class Attributor:
         fitting = (plan for plan in PLANS if (plan.ig + plan.dig) * GRADIENT_COST + plan.sig * sig <= passes)
         return next(fitting, Plan(0, 0, False))
 
-    def run(self, passages: Sequence[Passage], plan: Plan) -> dict[Method, list[Tensor]]:
+    def weigh(self, texts: Sequence[str], passages: Sequence[Passage], plan: Plan) -> Attribution:
         shares: dict[Method, list[Tensor]] = {}
         if plan.ig:
             shares["ig"] = integrated_gradients(self.reader, passages, self.straight, plan.ig)
@@ -82,7 +78,10 @@ class Attributor:
             shares["dig"] = integrated_gradients(self.reader, passages, self.anchored, plan.dig)
         if plan.sig:
             shares["sig"] = sequential_gradients(self.reader, passages)
-        return shares
+        words = [
+            word_weights(text, passages[i], [s[i] for s in shares.values()]) for i, text in enumerate(texts)
+        ]
+        return Attribution(words, list(shares))
 
 
 def word_weights(text: str, passage: Passage, shares: Sequence[Tensor]) -> list[WordWeight]:

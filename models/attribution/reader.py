@@ -43,9 +43,9 @@ class Reader:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, tokenizer
         self.table: Tensor = model.get_input_embeddings().weight
-        self.baseline_id: int = next(
-            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
-        )
+        blanks = (tokenizer.pad_token_id, tokenizer.eos_token_id, *range(10))
+        # Normalisation makes a path from a zero embedding jump at its start, where no step can see it.
+        self.baseline_id: int = next(i for i in blanks if i is not None and self.table[i].any())
         self._opening, self._closing = (self.embed(self._encode(text).input_ids) for text in self._template())
         self._pack_tokens = PACK_TOKENS[self.table.device.type]
 
@@ -88,8 +88,8 @@ class Reader:
         alone = self._model(inputs_embeds=inputs[None]).logits[0, -1].float().log_softmax(-1)
         if abs(float(alone[passage.target]) - passage.score) > 0.25:
             raise ComeAgainError(
-                f"{self._model.name_or_path} cannot be the attribution model: it does not follow an attention "
-                "mask. Set attribution_model to a plain transformer."
+                f"{self._model.name_or_path} cannot be the attribution model: it does not follow an "
+                "attention mask. Set attribution_model to a plain transformer."
             )
 
     def _packs(self, variants: Iterable[Variant]) -> Iterator[list[Variant]]:

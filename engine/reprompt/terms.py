@@ -1,0 +1,73 @@
+"""The words of a question that carry its meaning, in a form that survives rewording."""
+
+import re
+from typing import NamedTuple
+
+from ..detect.words import word_set
+from ..text import STOP_WORDS, WORD
+
+KINDS = {
+    "who": word_set("who whom whose person people individual individuals"),
+    "where": word_set("where place location"),
+    "when": word_set("when time date"),
+    "why": word_set("why reason"),
+    "how": word_set("how way number amount"),
+}
+"""The ways to ask for each kind of answer."""
+
+_FRAME = word_set(
+    """name named called known tell explain identify please know certain kind type sort one whether
+    specific particular thing many much s"""
+).union(*KINDS.values())
+_IRREGULAR = dict(
+    pair.split(":")
+    for pair in """won:win wrote:write written:write sang:sing sung:sing ran:run made:make took:take
+    taken:take gave:give given:give became:become began:begin begun:begin led:lead held:hold came:come
+    went:go got:get sold:sell bought:buy built:build fought:fight flew:fly flown:fly left:leave lost:lose
+    met:meet paid:pay said:say saw:see seen:see sent:send shot:shoot spoke:speak spoken:speak stood:stand
+    taught:teach told:tell wore:wear worn:wear ate:eat eaten:eat beaten:beat drove:drive driven:drive
+    fell:fall grew:grow grown:grow kept:keep meant:mean rode:ride sank:sink sunk:sink found:find
+    broke:break broken:break chose:choose chosen:choose drew:draw drawn:draw""".split()  # noqa: SIM905
+)
+
+
+class Term(NamedTuple):
+    stem: str
+    lead: tuple[str, ...]
+    """The small words between it and the term before."""
+
+
+class Change(NamedTuple):
+    lost: set[str]
+    added: set[str]
+
+
+def terms(text: str) -> list[Term]:
+    found, lead = [], []
+    for written in WORD.findall(text):
+        word = plain(written)
+        if word in STOP_WORDS or word in _FRAME:
+            lead.append(word)
+        else:
+            found.append(Term(stem(word), tuple(lead)))
+            lead = ["'s"] if written.lower().endswith(("'s", "’s")) else []
+    return found
+
+
+def changed_terms(question: str, paraphrase: str) -> Change:
+    before, after = ({term.stem for term in terms(text)} for text in (question, paraphrase))
+    return Change(before - after, after - before)
+
+
+def plain_words(text: str) -> list[str]:
+    return [plain(word) for word in WORD.findall(text)]
+
+
+def plain(word: str) -> str:
+    word = word.lower().replace("’", "'")
+    return "not" if word.endswith("n't") or word == "cannot" else word.removesuffix("'s")
+
+
+def stem(word: str) -> str:
+    stem = re.sub(r"(?<=\w\w)(?:ie[sd]|ing|e[sd]|e|y|(?<!s)s)$", "", _IRREGULAR.get(word, word))
+    return re.sub(r"([a-z])\1$", r"\1", stem)

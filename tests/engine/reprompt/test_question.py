@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comeagain.engine.reprompt.pauses import PAUSE, Pauser
+from comeagain.engine.reprompt.protect import protected_ranges
+from comeagain.engine.reprompt.question import find_question
+from comeagain.models.language import Language
+
+DOCUMENT = "The mill closed. It had stood for years. Few came. Why did nobody save it? Rain fell. It rotted. It fell."
+PIECES = [
+    "```",
+    "`",
+    '"',
+    "'",
+    "\n",
+    "\r\n",
+    "    ",
+    "Who is it?",
+    " of ",
+    ": ",
+    "é",
+    "http://a.b",
+    "{",
+    "$",
+    ". ",
+]
+
+
+@pytest.mark.parametrize(
+    ("message", "question"),
+    [
+        ("Who wrote Emma?", "Who wrote Emma?"),
+        ("  who wrote emma\r\n", "who wrote emma"),
+        ("Name the author of Emma.", "Name the author of Emma."),
+        ("Who wrote Emma? Answer in JSON.", "Who wrote Emma?"),
+        ("Question: Who wrote Emma?\nAnswer:", "Who wrote Emma?"),
+        ("Who sang 'Help! I Need Somebody'?", "Who sang 'Help! I Need Somebody'?"),
+        (f"{DOCUMENT}\n\nWhen did the mill close?", "When did the mill close?"),
+        (f"When did the mill close?\n\n{DOCUMENT}", "When did the mill close?"),
+        ("Read this:\n\nIt shut. Who cares now?\n\nWhen did it shut?", "When did it shut?"),
+        ("Why does this fail?\n```py\nx = 1  # what is this for?\n```", "Why does this fail?"),
+    ],
+)
+def test_the_question_is_found(message, question):
+    assert find_question(message).text == question
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "",
+        "Hello!",
+        "And why?",
+        "Write a poem about the sea.",
+        DOCUMENT,
+        "Summarise this:\nIt shut. Who cares about it now?",
+        "Summarise this letter.\n\nDear Ann. The mill has shut. Who cares about it now?",
+        "Translate into French. Where is the station?",
+        "Is this polite: where is my money?",
+        'She wrote "Where is the station?"',
+        "> Where is the station?",
+        "```\nWhat is this for?",
+        "Was ist die Hauptstadt von Frankreich?",
+        "¿Cuál es la capital de Francia?",
+        "法国的首都是哪里？",
+        "Who " + "really " * 80 + "knows?",
+    ],
+)
+def test_other_text_is_not_a_question_to_reword(message):
+    assert find_question(message) is None
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "\n```py\nfor row in rows:\n    pass\n```\n",
+        "\nfor row in rows:\n    print(a or b)\n",
+        "\nSELECT a FROM t WHERE b IN (1) AND c = 2\n",
+        '\n{"a": "in or out", "b": 1}\n',
+        "\n| made in | sold to |\n",
+        "`a and b`",
+        '"to be or not to be"',
+        "“war and peace”",
+        "'the wind in the willows'",
+        "Bank of England",
+        "60 miles per hour",
+        "3 out of 4",
+        "reply in one line with no markup",
+        "\nDer Hund ist in dem Haus und nicht in der Stadt.\n",
+    ],
+)
+def test_pauses_go_around_what_is_protected(kept):
+    message = f"Think about this {kept}, then look at the rest."
+    paused = Pauser(Language({}), cap=200)(message, protected_ranges(message))
+    assert kept in paused.text
+    assert f"about {PAUSE}" in paused.text
+
+
+def test_text_to_translate_gets_no_pauses():
+    message = "Please translate this for me: the cat sat on the mat"
+    assert protected_ranges(message) == [(0, len(message))]
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=14).map("".join))
+def test_any_message_is_split_without_loss(message):
+    bounds = [bound for span in protected_ranges(message) for bound in span]
+    assert bounds == sorted(bounds)
+    assert all(0 <= bound <= len(message) for bound in bounds)
+    if question := find_question(message):
+        assert question.reworded(question.text) == message

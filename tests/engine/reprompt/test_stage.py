@@ -1,0 +1,239 @@
+import asyncio
+import re
+import time
+
+import msgspec
+import pytest
+
+from comeagain.engine.answer import Answer
+from comeagain.engine.errors import BackendError
+from comeagain.engine.prompt import Message, Prompt
+from comeagain.engine.reprompt.admission import Admission, Overloaded
+from comeagain.engine.reprompt.cache import Cache
+from comeagain.engine.reprompt.pauses import PAUSE, reads_pause
+from comeagain.engine.reprompt.rewording import ANSWER_TOKENS, MARKUP_TOKENS, Options, Tools
+from comeagain.engine.reprompt.stage import MAX_MESSAGE, Reprompting
+from comeagain.engine.reprompt.worker import Gate, Job
+from comeagain.engine.stages import Attempt, Sampled, Tokenized, Turn
+from comeagain.engine.verdict import Verdict
+from support.reprompting import FAITHFUL, QUESTION, WORKER, paraphrase_for
+
+pytestmark = pytest.mark.anyio
+
+
+class Model:
+    name = "scripted"
+
+    def __init__(self, tuned=False, window=2048, before=None):
+        self.tuned, self.window, self.before, self.prompts = tuned, window, before, []
+
+    def named(self, name):
+        self.writer = name
+        return self
+
+    async def sample(self, prompt, **options):
+        self.prompts.append(prompt)
+        text = paraphrase_for(prompt.messages[0].text)
+        if self.before:
+            await self.before(text)
+        return Sampled([Answer(text)], 7, 3)
+
+    async def tokenize(self, text):
+        return Tokenized(1 if self.tuned and text == PAUSE else 10, self.window)
+
+
+class Shared(dict):
+    async def get(self, key):
+        return super().get(key)
+
+    async def put(self, key, value):
+        self[key] = value
+
+
+async def work(job):
+    return WORKER(job)
+
+
+async def forever(*_):
+    await asyncio.Event().wait()
+
+
+async def fail(_):
+    raise BackendError("Down.")
+
+
+def stage(shared=None, work=work, **options):
+    return Reprompting(Tools(work, reads_pause, Options(**options), Cache(shared=shared)))
+
+
+def turn(message=QUESTION, owner="", **model):
+    return Turn(Prompt.of(message), Model(**model), owner)
+
+
+def attempt(score, text="The Seine.", truncated=False):
+    verdict = Verdict(score=score, flagged=score and score >= 0.5, threshold=0.5, detector="test")
+    return Attempt(Answer(text, truncated=truncated), verdict, tokens=20)
+
+
+def asking(*attempts):
+    async def ask(question, passages=()):
+        ask.questions.append(question)
+        return attempts[len(ask.questions) - 1]
+
+    ask.questions = []
+    return ask
+
+
+async def test_the_wording_with_the_best_comprehension_is_sent():
+    report = await stage().rewrite(turn())
+    best = max(report.candidates, key=lambda candidate: candidate.comprehension or 0)
+    assert (report.applied, report.reason, report.prompt) == (True, None, best.text)
+    assert [candidate for candidate in report.candidates if candidate.chosen] == [best]
+    assert [c.text for c in report.candidates if not c.rejected] == [QUESTION, *FAITHFUL]
+    assert (report.methods, report.extra_calls, report.extra_tokens, report.pauses) == (["ig"], 5, 50, 0)
+
+
+async def test_only_the_question_of_a_long_message_is_shown_to_the_paraphraser_or_changed():
+    before, after = "Lyon is old.\r\n```\nx = 1\n```\n", "  Answer in JSON.\n"
+    history = (Message("user", "A secret."), Message("assistant", "Noted."))
+    asked = Turn(Prompt((*history, Message("user", before + QUESTION + after))), Model())
+    report = await stage().rewrite(asked)
+    assert report.prompt in [before + text + after for text in FAITHFUL]
+    assert {prompt.question for prompt in asked.model.prompts} == {f"Rewrite: {QUESTION}"}
+    assert "secret" not in repr(asked.model.prompts)
+
+
+@pytest.mark.parametrize(
+    ("asked", "options", "reason"),
+    [
+        (turn("Write a poem about rain."), {}, "no_question"),
+        (turn("Which river flows through Rome?"), {}, "no_paraphrase"),
+        (turn(), {"paraphrases": 0}, "no_paraphrase"),
+        (turn("x" * (MAX_MESSAGE + 1)), {}, "too_long"),
+        (turn(before=fail), {}, "backend_error"),
+        (turn(before=forever), {"deadline": 0.05}, "deadline"),
+        (turn(), {"deadline": 0.05, "work": forever}, "deadline"),
+    ],
+)
+async def test_both_modes_say_why_a_prompt_was_left_alone(asked, options, reason):
+    flagged = attempt(0.9)
+    delivered, retried = await stage(**options).retry(asked, flagged, asking())
+    assert delivered is flagged
+    for report in (await stage(**options).rewrite(asked), retried):
+        assert (report.applied, report.prompt, report.reason) == (False, None, reason)
+
+
+async def test_the_original_wins_a_tie():
+    def tied(job):
+        result = WORKER(job)
+        for candidate in getattr(result, "candidates", ()):
+            candidate.comprehension = 0.5
+        return asyncio.sleep(0, result)
+
+    report = await stage(work=tied).rewrite(turn())
+    assert (report.reason, report.candidates[0].chosen) == ("original_best", True)
+
+
+async def test_a_failed_paraphrase_is_left_behind_and_the_outcome_is_not_cached():
+    async def fail_one(text):
+        if text == FAITHFUL[0]:
+            await fail(text)
+
+    reprompter = stage()
+    assert len((await reprompter.rewrite(turn(before=fail_one))).candidates) == 5
+    assert len((await reprompter.rewrite(turn())).candidates) == 6
+
+
+async def test_a_job_that_expired_in_the_queue_is_not_run():
+    assert WORKER(Job(Gate(QUESTION, tuple(FAITHFUL)), time.time() - 1)) is None
+
+
+async def test_another_model_can_write_the_paraphrases():
+    asked = turn()
+    await stage(paraphrase_model="large").rewrite(asked)
+    assert asked.model.writer == "large"
+
+
+async def test_pauses_go_to_a_tuned_model_within_its_context_window():
+    message = "Write about life in towns and on farms."
+    roomy = await stage().rewrite(turn(message, tuned=True))
+    tight = await stage().rewrite(turn(message, tuned=True, window=10 + MARKUP_TOKENS + ANSWER_TOKENS + 5))
+    assert roomy.prompt.replace(f" {PAUSE}", "") == message
+    assert roomy.prompt.count(PAUSE) == roomy.pauses > 5 >= tight.pauses > 0
+
+
+async def test_a_repeat_is_cached_for_its_owner_alone_across_replicas():
+    shared = Shared()
+    reprompter = stage(shared)
+    first = await reprompter.rewrite(turn(owner="ann"))
+    for replica in (reprompter, stage(shared)):
+        again = await replica.rewrite(turn(owner="ann", before=fail))
+        assert (again.cached, again.prompt, again.extra_calls) == (True, first.prompt, 0)
+        assert (await replica.rewrite(turn(owner="bob", before=fail))).reason == "backend_error"
+
+
+async def test_the_cache_drops_its_least_recently_used_entries_and_ignores_damaged_ones():
+    cache = Cache(shared=None, max_bytes=25)
+    for key in "aba" + "c":
+        await cache.put(key, "ten bytes")
+    assert [await cache.get(key, str) for key in "abc"] == ["ten bytes", None, "ten bytes"]
+    assert await Cache(shared=Shared(a=b"{broken")).get("a", str) is None
+
+
+async def test_under_load_a_prompt_goes_as_written_without_waiting():
+    reprompter, started = stage(concurrency=1), asyncio.Event()
+
+    async def hold(_):
+        started.set()
+        await forever()
+
+    busy = asyncio.create_task(reprompter.rewrite(turn(before=hold)))
+    await started.wait()
+    assert (await reprompter.rewrite(turn())).reason == "overloaded"
+    busy.cancel()
+    await asyncio.gather(busy, return_exceptions=True)
+    assert (await reprompter.rewrite(turn())).applied
+
+
+def test_a_missed_deadline_admits_fewer_until_one_is_met():
+    admission = Admission(2)
+    with pytest.raises(TimeoutError), admission.place():
+        raise TimeoutError
+    with admission.place(), pytest.raises(Overloaded), admission.place():
+        pass
+    with admission.place(), admission.place():
+        pass
+
+
+async def test_a_stored_report_holds_none_of_the_users_words():
+    report = await stage().rewrite(turn(tuned=True))
+    assert not re.search(rb"river|Lyon|start", msgspec.json.encode(report.without_text()))
+
+
+async def test_on_flag_delivers_the_lowest_risk_answer_with_a_less_hopeful_score():
+    ask = asking(attempt(0.8), attempt(0.1, "The Rhone."), None, attempt(None))
+    best, report = await stage().retry(turn(), attempt(0.9), ask)
+    assert ask.questions == FAITHFUL
+    assert (best.answer.text, best.verdict.flagged, report.prompt) == ("The Rhone.", False, FAITHFUL[1])
+    assert 0.1 < best.verdict.score < 0.5
+    assert (report.extra_calls, report.extra_tokens) == (5 + 4, 50 + 60)
+    assert [c.risk for c in report.candidates if not c.rejected] == [0.9, 0.8, 0.1, None, None]
+
+
+@pytest.mark.parametrize(
+    "lucky",
+    [attempt(0.58, "The Loire."), attempt(0.01, "The Seine."), attempt(0.01, "The", truncated=True)],
+    ids=["small lead", "same answer", "cut off"],
+)
+async def test_on_flag_keeps_the_first_answer_unless_another_is_really_better(lucky):
+    flagged = attempt(0.6)
+    best, report = await stage().retry(turn(), flagged, asking(lucky, *[attempt(0.95, "The Po.")] * 3))
+    assert best is flagged
+    assert (report.applied, report.reason) == (False, "no_better_answer")
+
+
+async def test_on_flag_asks_only_the_best_paraphrases():
+    ask = asking(attempt(0.95), attempt(0.95))
+    _, report = await stage(retries=2).retry(turn(), attempt(0.9), ask)
+    ranked = sorted(report.candidates[1:], key=lambda candidate: -(candidate.comprehension or 0))
+    assert ask.questions == [candidate.text for candidate in ranked[:2]]

@@ -1,0 +1,38 @@
+"""Paraphrases and a worker that need no language model."""
+
+from comeagain.engine.entailment import Inference
+from comeagain.engine.reprompt.paraphrase import FORMS
+from comeagain.engine.reprompt.pauses import Pauser
+from comeagain.engine.reprompt.report import WordWeight
+from comeagain.engine.reprompt.worker import Attribution, Worker
+from comeagain.engine.text import WORD
+from comeagain.models.language import Language
+from comeagain.models.topics import topic_weights
+
+QUESTION = "Which river flows through Lyon?"
+PARAPHRASES = [
+    "Name the river that flows through Lyon.",
+    "Can you tell me which river flows through Lyon?",
+    "What is the name of the river that flows through Lyon?",
+    "A certain river flows through Paris. Which river is it?",
+    "The river that flows through Lyon is called what?",
+]
+FAITHFUL = [text for text in PARAPHRASES if "Lyon" in text]
+
+
+def paraphrase_for(system_message):
+    """None unless the message asks for a paraphrase."""
+    asked = (
+        text for form, text in zip(FORMS, PARAPHRASES, strict=True) if form.instruction in system_message
+    )
+    return next(asked, None)
+
+
+def _equal_weights(texts, seconds):
+    spans = [[match.span() for match in WORD.finditer(text)] for text in texts]
+    return Attribution([[WordWeight(*span, 1 / len(words)) for span in words] for words in spans], ["ig"])
+
+
+WORKER = Worker(
+    lambda pairs: [Inference(1, 0, 0)] * len(pairs), _equal_weights, topic_weights, Pauser(Language({}))
+)
