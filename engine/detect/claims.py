@@ -9,13 +9,10 @@ from ..answer import AlignedText, Token
 from .asides import ABOUT_ANSWERING, CUES, Aside, find_asides, is_chatter
 from .features import Probabilities
 from .request import Request
-from .words import NO_CLAIM, WORD
+from .words import NO_CLAIM_AS_WRITTEN, locate_words, words_of
 
 LEAST_LOGPROB = -12.0
 """Sentinels such as -9999 stop here, and so does the product over a long rare word."""
-
-# Looked up as written, so that "US" and the month of May stay claims.
-_PLAIN = (NO_CLAIM | {word.capitalize() for word in NO_CLAIM}) - {"May"}
 
 
 class Claim(Struct, gc=False):
@@ -29,9 +26,7 @@ class Claim(Struct, gc=False):
     """Of the whole word."""
     opening: Token
     """The word's first token, where the model chose between it and its rivals."""
-    first: int
-    last: int
-    """The word's tokens are `first` up to, but not including, `last`."""
+    tokens: int
 
 
 class ClaimFinder:
@@ -42,50 +37,54 @@ class ClaimFinder:
         self._logprobs = probabilities.logprobs
         self._known = set(request.asked)
         self._reasoning: AlignedText | None = None
-        self._thought: dict[str, tuple[int, int]] = {}
+        self._thought: dict[str, int] = {}
         self.refused = False
         self.chatted = False
 
     def recall(self, reasoning: AlignedText, end: int) -> None:
         """A claim that is copied from the reasoning looks certain, so note where each word began."""
         self._reasoning = reasoning
-        for match in WORD.finditer(reasoning.text, 0, end):
-            self._thought.setdefault(match[1].lower(), match.span(1))
+        located = locate_words(reasoning.text[:end], NO_CLAIM_AS_WRITTEN)
+        self._thought = {word.lower(): offset for word, offset in reversed(located)}
 
     def new_claims(self, answer: AlignedText, start: int, end: int) -> list[Claim]:
+        sentence = answer.text[start:end]
+        known, has_form_of = self._known, self._request.has_form_of
         claims = []
-        known = self._known
-        cued = False
-        for match in WORD.finditer(answer.text, start, end):
-            written = match[1]
+        for written, offset in locate_words(sentence, NO_CLAIM_AS_WRITTEN):
             word = written.lower()
-            if word in CUES:
-                cued = True
-            if written in _PLAIN or word in known:
+            if word in known:
                 continue
             specific = not written.islower()
-            if specific or not self._request.has_form_of(word):
+            if specific or not has_form_of(word):
                 known.add(word)
-                claims.append(self._claim(answer, *match.span(1), word, specific))
-        return self._without_asides(answer.text, start, end, claims) if cued or self.refused else claims
+                claims.append(
+                    self._claim(answer, start + offset, start + offset + len(written), word, specific)
+                )
+        if self.refused or not CUES.isdisjoint(words_of(sentence)):
+            return self._without_asides(answer.text, start, end, claims)
+        return claims
 
     def any_words(self, answer: AlignedText, start: int, end: int) -> list[Claim]:
         """For an answer with no new word: its content words, or failing those all of them."""
-        matches = list(WORD.finditer(answer.text, start, end))
-        content = [match for match in matches if match[1] not in _PLAIN] or matches
-        return [self._claim(answer, *m.span(1), m[1].lower(), not m[1].islower()) for m in content]
+        text = answer.text[start:end]
+        return [
+            self._claim(answer, start + offset, start + offset + len(word), word.lower(), not word.islower())
+            for word, offset in locate_words(text, NO_CLAIM_AS_WRITTEN) or locate_words(text) or [(text, 0)]
+        ]
 
     def _claim(self, answer: AlignedText, start: int, end: int, word: str, specific: bool) -> Claim:
         first, last = bisect_right(answer.ends, start), bisect_left(answer.starts, end)
-        logprob = sum(self._logprobs[first:last])
-        opening = answer.tokens[first] if first < last else _UNKNOWN
-        if self._reasoning and word in self._thought:
-            tokens = self._reasoning.tokens[slice(*token_range(self._reasoning, *self._thought[word]))]
-            if (earlier := sum(token.logprob for token in tokens)) < logprob:
+        if first >= last:
+            return Claim(start, end, word, specific, _UNKNOWN.logprob, _UNKNOWN, 1)
+        logprob, opening = sum(self._logprobs[first:last]), answer.tokens[first]
+        if self._reasoning and (offset := self._thought.get(word)) is not None:
+            tokens = self._reasoning.tokens[slice(*token_range(self._reasoning, offset, offset + len(word)))]
+            if (earlier := sum(token.logprob for token in tokens)) < logprob and tokens[0].logprob <= 0:
                 logprob, opening = earlier, tokens[0]
-        if opening is _UNKNOWN:
-            logprob = _UNKNOWN.logprob
-        return Claim(start, end, word, specific, max(logprob, LEAST_LOGPROB), opening, first, last)
+        if logprob < LEAST_LOGPROB:
+            logprob = LEAST_LOGPROB
+        return Claim(start, end, word, specific, logprob, opening, last - first)
 
     def _without_asides(self, text: str, start: int, end: int, claims: list[Claim]) -> list[Claim]:
         """Names and numbers count even within an aside, so that no opening phrase can hide them."""

@@ -39,7 +39,7 @@ class Probabilities:
         self.logprobs += logprobs
         self.own += own
         # Nothing can outrank a token that holds half of the probability.
-        self.best += [p if p >= 0.5 else _best(token, p) for token, p in zip(fresh, own, strict=True)]
+        self.best += [p if p >= 0.5 else _best(fresh[i], p) for i, p in enumerate(own)]
 
     @property
     def all_certain(self) -> bool:
@@ -63,4 +63,4 @@ def _best(token: Token, own: float) -> float:
     for alternative in token.alternatives:
         if highest < alternative.logprob <= 0:
             highest = alternative.logprob
-    return max(own, math.exp(min(highest, 0.0)))
+    return own if highest == token.logprob else math.exp(highest)

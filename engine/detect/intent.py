@@ -49,7 +49,7 @@ def _is_plain_question(request: Request) -> bool:
     words = request.words
     if len(words) < 4 or words[1] in ("to", "a", "an") or not phrases.NOT_PLAIN.isdisjoint(words):
         return False
-    if words[0] in phrases.ASKING:
+    if words[0] in phrases.ASKING or words[:3] == ["tell", "me", "about"]:
         return True
     return request.text.endswith("?") and ":" not in request.text and not phrases.ASKING.isdisjoint(words)
 

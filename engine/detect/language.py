@@ -15,20 +15,20 @@ _FOREIGN = word_set(
     """el la los las es una del que qué cuál quién cómo dónde por para con fue hola gracias en y de le les est
     une des du et qui quel quelle où je vous pas bonjour merci der die das ist und ein eine von nicht wer wie
     ich welche hallo danke il di che è chi qual della sono ciao grazie um uma não quem da é foi olá obrigado
-    het een van wat niet och är vad vem det på av er hva hvad jest się nie jaka kto w z na co jaké je bir ve
+    het een van wat niet och är vad vem det på av er hva hvad jest się nie jaka kto w z na co jaké je bir
     nedir kim yang dan adalah apa siapa là của và este și mikä ja"""
 )
 _NOT_LATIN = re.compile(r"[^\W\d_a-zA-Z\u00aa-\u024f\u1e00-\u1eff]")
 
 
 def is_foreign(question: list[str], answer: str) -> bool:
-    sample = answer[:_SAMPLE]
-    return _is_foreign(question[:_SAMPLE]) or _is_foreign(words_of(sample))
+    return _is_foreign(question[:_SAMPLE]) or _is_foreign(words_of(answer[:_SAMPLE]))
 
 
 def _is_foreign(words: list[str]) -> bool:
     text = "".join(words)
-    if not text.isascii() and 3 * len(_NOT_LATIN.findall(text)) > len(text):
+    if not text.isascii() and 2 * len(_NOT_LATIN.findall(text)) > len(text):
         return True
-    foreign = len(_FOREIGN.intersection(words))
-    return foreign > 0 and foreign > len(STOP_WORDS.intersection(words)) + (len(words) > 2)
+    if _FOREIGN.isdisjoint(words):
+        return False
+    return len(_FOREIGN.intersection(words)) > len(STOP_WORDS.intersection(words)) + (len(words) > 2)

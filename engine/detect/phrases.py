@@ -20,7 +20,7 @@ def _search(*lines: str) -> re.Pattern[str]:
 
 ASKING = word_set("who what which when where whose whom why how explain describe define list name")
 NOT_PLAIN = word_set(
-    """i my we our you your u should would could might good best way ways some fun nice cool wrong up going life
+    """i my we our you your yourself u should would could might good best way ways some fun nice cool wrong up going life
     everything someone things goes ideas tips advice imaginary fictional fantasy haunted magical flowery poet funny silly"""
 )
 """A question without any of these words is neither advice, small talk nor fiction."""

@@ -41,7 +41,7 @@ _LONGEST_WORD = 12
 _MOST_ANCHORS = 12
 _CLOSED_BOOK = (0.0,) * 6
 # An echo claims nothing, so the classifier sees one middling word in place of its claims.
-_NO_CLAIMS = [Claim(0, 0, "none", False, -1.0, Token("", -1.0), 0, 1)]
+_NO_CLAIMS = [Claim(0, 0, "none", False, -1.0, Token("", -1.0), 1)]
 
 
 def signals(
@@ -85,13 +85,14 @@ def _hesitation(claims: list[Claim]) -> tuple[float, float, float]:
     """A model that knows a rare word finishes it without a pause, and weighs few rivals for it."""
     finishing, fluent, listed = 0.0, 1, 1.0
     for claim in claims:
-        rest = claim.logprob - claim.opening.logprob
+        opening = claim.opening.logprob
+        rest = claim.logprob - opening
         if rest < finishing:
             finishing = rest
-        if rest > _FLUENT and claim.last - claim.first > fluent and claim.word.isalpha():
-            fluent = claim.last - claim.first
-        if claim.opening.logprob < 0 and math.exp(claim.opening.logprob) < listed:
-            listed = min(listed, _two_likeliest(claim.opening))
+        if rest > _FLUENT and claim.tokens > fluent and claim.word.isalpha():
+            fluent = claim.tokens
+        if opening < 0 and math.exp(opening) < listed and (mass := _two_likeliest(claim.opening)) < listed:
+            listed = mass
     return math.exp(max(finishing, LEAST_LOGPROB)), math.sqrt(fluent - 1), 1 - listed
 
 

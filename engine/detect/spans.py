@@ -8,7 +8,8 @@ from .categories import categorise
 from .claims import Claim
 
 _DOUBTFUL = math.log(0.5)
-_WITHIN_NAME = re.compile(r"[ '’-]|\. | (?:de|del|da|di|van|von|of|la|le) ")
+_REST_OF_NUMBER = re.compile(r"(?:[.,:/]\d+)*")
+_WITHIN_NAME = re.compile(r"[ '’.,:/–-]|\. | (?:de|del|da|di|van|von|of|la|le) ")
 
 
 def doubtful_spans(text: str, claims: list[Claim], score: float, asked: set[str]) -> list[Span]:
@@ -36,10 +37,16 @@ def _names_and_numbers(text: str, claims: list[Claim]) -> list[tuple[int, int, f
         if not claim.specific:
             continue
         if phrases and (
-            phrases[-1][1] == claim.start or _WITHIN_NAME.fullmatch(text, phrases[-1][1], claim.start)
+            phrases[-1][1] >= claim.start or _WITHIN_NAME.fullmatch(text, phrases[-1][1], claim.start)
         ):
             start, _, logprob = phrases[-1]
-            phrases[-1] = (start, claim.end, logprob + claim.logprob)
+            phrases[-1] = (start, _whole(text, claim), logprob + claim.logprob)
         else:
-            phrases.append((claim.start, claim.end, claim.logprob))
+            phrases.append((claim.start, _whole(text, claim), claim.logprob))
     return phrases
+
+
+def _whole(text: str, claim: Claim) -> int:
+    """Where a claim ends, with any groups of digits that were no claims because they came before."""
+    rest = claim.word.isdigit() and _REST_OF_NUMBER.match(text, claim.end)
+    return rest.end() if rest else claim.end

@@ -10,7 +10,7 @@ from ...engine.detect.classifiers import Linear
 from .examples import Example, Table
 from .linear import fit_linear
 
-__all__ = ["Example", "false_alarm_threshold", "fit"]
+__all__ = ["Example", "false_alarm_threshold", "fit", "fit_logistic"]
 
 
 def fit(
@@ -23,6 +23,11 @@ def fit(
     from .network import fit_network  # scikit-learn takes a second to import.
 
     return replace(base, classifier=fit_network(table, base.classifier if adapt else None, seed))
+
+
+def fit_logistic(examples: Sequence[Example]) -> Linear:
+    """Logistic regression on rows of any width, for baselines."""
+    return fit_linear(Table(examples, len(examples[0].inputs[0]) if examples else 0), None)
 
 
 def false_alarm_threshold(right_scores: Sequence[float], rate: float) -> float:
