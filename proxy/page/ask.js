@@ -1,8 +1,8 @@
 // The first view: ask a question, and watch the answer arrive.
 
 import { attempt, chunks, json } from "./api.js";
-import { byId, decimal, element, fill } from "./dom.js";
-import { answerCard, answerText, outcome, verdictCards } from "./verdict.js";
+import { byId, card, decimal, element, fill } from "./dom.js";
+import { answerText, outcome, verdictCards } from "./verdict.js";
 
 export async function loadModels() {
   if (byId("model").length) return;
@@ -25,7 +25,7 @@ async function ask(signal) {
   await loadModels();
   const text = answerText();
   const record = {};
-  fill(byId("result"), answerCard(text));
+  fill(byId("result"), card("Answer", text));
   for await (const chunk of chunks("v1/chat/completions", request(), signal)) {
     text.append(chunk.choices?.[0]?.delta?.content ?? "");
     record.id ||= chunk.id;

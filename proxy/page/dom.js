@@ -37,3 +37,5 @@ export const words = (name) => name.replaceAll("_", " ");
 export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 export const quiet = (...children) => element("p", { class: "quiet" }, children);
 export const badge = (kind, text = words(kind)) => element("span", { class: `badge ${kind}` }, text);
+export const card = (title, ...children) =>
+  element("section", { class: `card ${title.toLowerCase()}` }, element("h2", {}, title), children);

@@ -1,11 +1,10 @@
 // The parts of a verdict that tell of reprompting and of evidence.
 
-import { badge, counted, decimal, element, marked, quiet, words } from "./dom.js";
+import { badge, card, counted, decimal, element, marked, quiet, words } from "./dom.js";
 
 const PAUSE = /(\[PAUSE\])/;
 const MEASURES = ["comprehension", "entailment", "risk"];
 
-const card = (title, ...children) => element("section", { class: "card" }, element("h2", {}, title), children);
 const line = (...children) => element("p", { dir: "auto" }, children);
 
 export function repromptCard(report) {
@@ -18,14 +17,16 @@ export function repromptCard(report) {
   return card(
     "Reprompting",
     report.prompt && element("p", { class: "sent", dir: "auto" }, report.prompt.split(PAUSE).map(pauseOrText)),
-    element("ol", { class: "list" }, report.candidates.map(candidate)),
+    element("ol", { class: "list" }, report.candidates.map((wording) => candidate(wording, report.methods))),
     quiet(facts.filter(Boolean).join(" · ")),
   );
 }
 
 const pauseOrText = (piece) => (PAUSE.test(piece) ? element("span", { class: "pause" }, piece) : piece);
 
-function candidate(wording) {
+function candidate(wording, methods) {
+  // If no method fitted in the time, the weights are equal and say nothing.
+  const shaded = methods.length ? wording.words : [];
   const heaviest = Math.max(...wording.words.map((word) => word.weight)) || 1;
   const shade = (text, { weight }) =>
     element("span", { class: "heat", "--heat": weight / heaviest, title: `weight ${decimal(weight)}` }, text);
@@ -33,7 +34,7 @@ function candidate(wording) {
   return element(
     "li",
     { class: wording.rejected ? "rejected" : "" },
-    line(marked(wording.text ?? "(not stored)", wording.words, shade)),
+    line(marked(wording.text ?? "(not stored)", shaded, shade)),
     quiet(
       wording.chosen && badge("chosen"),
       wording.original && badge("original"),

@@ -1,7 +1,7 @@
 // An answer with its verdict: doubtful words, the score, and feedback.
 
 import { attempt, json } from "./api.js";
-import { badge, decimal, element, marked, quiet, words } from "./dom.js";
+import { badge, card, decimal, element, marked, quiet, words } from "./dom.js";
 import { evidenceCard, repromptCard } from "./reports.js";
 
 export function outcome(verdict) {
@@ -9,16 +9,14 @@ export function outcome(verdict) {
   return badge(verdict.flagged ? "flagged" : "clear");
 }
 
-export const answerCard = (...children) =>
-  element("section", { class: "card" }, element("h2", {}, "Answer"), children);
-
-export const answerText = (...children) => element("p", { class: "answer", dir: "auto" }, children);
+export const answerText = (...children) => element("p", { class: "said", dir: "auto" }, children);
 
 /** `record` has the shape of a look-up. Its `answer` is null where no text was stored. */
 export function verdictCards(record) {
   const { answer, hallucination: verdict } = record;
   return [
-    answerCard(
+    card(
+      "Answer",
       answer == null ? quiet("The text was not stored.") : answerText(marked(answer, verdict.spans, doubtful)),
       gauge(verdict),
       quiet(caveats(verdict).filter(Boolean).join(" ")),

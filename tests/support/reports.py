@@ -18,7 +18,13 @@ class FixedReprompter:
         ]
         prompt = f"Who built [PAUSE] {MARKUP}"
         return RepromptReport(
-            applied=True, prompt=prompt, pauses=1, extra_calls=1, extra_tokens=9, candidates=candidates
+            applied=True,
+            prompt=prompt,
+            pauses=1,
+            methods=["ig"],
+            extra_calls=1,
+            extra_tokens=9,
+            candidates=candidates,
         )
 
 

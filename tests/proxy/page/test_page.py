@@ -70,7 +70,7 @@ def test_an_answer_streams_and_then_shows_its_verdict(page, proxy, backend):
     backend.script = lambda body: [*(frames := chat(body, DOUBTFUL))[:4], rest, *frames[4:]]
     page.goto(proxy.url)
     ask(page)
-    expect(page.locator(".answer")).to_have_text("😀 The tower")
+    expect(page.locator(".said")).to_have_text("😀 The tower")
     rest.set()
     expect(page.locator("mark")).to_have_text(["Zorbin"])
     expect(page.locator(".gauge")).to_contain_text("flagged")
@@ -97,7 +97,7 @@ def test_markup_from_anywhere_stays_text(page, proxy, backend):
     backend.script = answering(f"{DOUBTFUL} {MARKUP}")
     page.goto(proxy.url)
     ask(page, MARKUP)
-    for part in (".answer", ".sent", "blockquote"):
+    for part in (".said", ".sent", "blockquote"):
         expect(page.locator(part)).to_contain_text(MARKUP)
     page.get_by_role("link", name="Recent").click()
     expect(page.locator(".topic")).to_have_text(MARKUP)
@@ -130,7 +130,7 @@ def test_failures_are_shown_and_stop_ends_the_generation(page, proxy, backend):
     backend.script = lambda body: [*chat(body, DOUBTFUL)[:4], threading.Event()]
     backend.client_left.clear()
     ask(page, "")
-    expect(page.locator(".answer")).to_have_text("😀 The tower")
+    expect(page.locator(".said")).to_have_text("😀 The tower")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#status")).to_contain_text("no verdict")
     assert backend.client_left.wait(30)
