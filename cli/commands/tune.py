@@ -1,6 +1,7 @@
 """`comeagain tune`"""
 
 import shlex
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from ..settings.embedded import DEFAULT_MODEL
 from ..settings.flags import with_settings
 from ..stages import pauses
 from ..tuning_data import read_commonsense, read_squad
-from ..tuning_progress import show_progress
+from ..tuning_progress import PhaseProgress
 
 DEFAULT = Recipe(model=DEFAULT_MODEL)
 
@@ -48,7 +49,7 @@ def command(
     batch_size: Annotated[int | None, _size("Examples in a step, over all processes.")] = None,
     learning_rate: Annotated[float | None, _size("Of the last layer, or of the adapters.", least=0)] = None,
 ) -> None:
-    """Teach a model to read pause tokens, and write a checkpoint that vLLM can serve."""
+    """Teach --model to read pause tokens, and write a checkpoint that vLLM can serve."""
     require_extra("Tuning", "tune", "torch", "transformers", "accelerate")
     pauses.check_extras(settings)
     sizes = {
@@ -82,7 +83,7 @@ def _tune(recipe: Recipe, settings: Settings, out: Path) -> None:
     pauser = Pauser(pauses.load_tagger(settings), cap=settings.max_pauses)
     syllabus = draw_syllabus(*data, recipe, pauser.tag)
     try:
-        with show_progress() as progress:
+        with closing(PhaseProgress()) as progress:
             run = Run(recipe, syllabus, pauser, out, progress)
             record = run.complete()
     except OSError as error:

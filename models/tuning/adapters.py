@@ -30,11 +30,6 @@ def normal_float_levels() -> Tensor:
 class FourBitLinear(nn.Module):
     """A frozen layer at two weights a byte: NF4, or integers with a zero point for each group."""
 
-    packed: Tensor
-    pairs: Tensor
-    scale: Tensor
-    zero: Tensor
-
     def __init__(self, linear: nn.Linear, integers: bool) -> None:
         super().__init__()
         groups = linear.weight.float().unflatten(1, (-1, GROUP))
@@ -45,13 +40,10 @@ class FourBitLinear(nn.Module):
         levels = levels.to(groups.device)
         scale = (groups - zero).abs().amax(2, keepdim=True).clamp(min=1e-12)
         codes = torch.bucketize((groups - zero) / scale, (levels[1:] + levels[:-1]) / 2, out_int32=True)
-        self.register_buffer("packed", (codes[..., ::2] * 16 + codes[..., 1::2]).to(torch.uint8))
-        for name, value in (
-            ("pairs", torch.cartesian_prod(levels, levels)),
-            ("scale", scale),
-            ("zero", zero),
-        ):
-            self.register_buffer(name, value.to(linear.weight.dtype))
+        # Not buffers, which would be sent to every process at every step.
+        self.packed = (codes[..., ::2] * 16 + codes[..., 1::2]).to(torch.uint8)
+        self.pairs = torch.cartesian_prod(levels, levels).to(linear.weight.dtype)
+        self.scale, self.zero = scale.to(linear.weight.dtype), zero.to(linear.weight.dtype)
         self.bias = linear.bias
 
     @property

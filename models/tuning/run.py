@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from torch import Tensor
 
 from ...engine.errors import ComeAgainError
@@ -123,11 +123,7 @@ class Run:
 
 
 def _start_accelerator(recipe: Recipe) -> Accelerator:
-    # The buffers are frozen 4-bit weights, which would otherwise be sent to every process at every step.
-    sharing = DistributedDataParallelKwargs(broadcast_buffers=False)
-    accelerator = Accelerator(
-        cpu=best_device().type == "cpu", mixed_precision="no", kwargs_handlers=[sharing]
-    )
+    accelerator = Accelerator(cpu=best_device().type == "cpu", mixed_precision="no")
     if accelerator.num_processes > recipe.batch_size:
         raise ComeAgainError(
             f"--batch-size must be at least {accelerator.num_processes}, one for each process."
