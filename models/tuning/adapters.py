@@ -48,7 +48,10 @@ class FourBitLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        levels = self.pairs.index_select(0, self.packed.flatten().int()).view(len(self.packed), -1, GROUP)
+        # Looking up a pair of weights as one wide integer is several times faster than as a row.
+        wide = self.pairs.view(torch.int32 if self.pairs.itemsize == 2 else torch.int64).flatten()
+        levels = wide.index_select(0, self.packed.flatten().int()).view(self.pairs.dtype)
+        levels = levels.view(len(self.packed), -1, GROUP)
         return levels.mul_(self.scale).add_(self.zero).flatten(1)
 
     def forward(self, inputs: Tensor) -> Tensor:
