@@ -45,9 +45,9 @@ TASKS = {
     "QA": Task("qa", 100, ("question",), "answer"),
     "QA, with knowledge": Task("qa", 100, ("knowledge", "question"), "answer"),
     "QA, answer also in the prompt": Task("qa", 100, ("question",), "answer", answer_in_prompt=True),
-    "Dialogue": Task("dialogue", 60, ("dialogue_history",), "response"),
-    "Dialogue, with knowledge": Task("dialogue", 60, ("knowledge", "dialogue_history"), "response"),
-    "Summaries": Task("summarization", 30, ("document",), "summary"),
+    "Dialogue": Task("dialogue", 50, ("dialogue_history",), "response"),
+    "Dialogue, with knowledge": Task("dialogue", 50, ("knowledge", "dialogue_history"), "response"),
+    "Summaries": Task("summarization", 24, ("document",), "summary"),
     "General": Task("general", 100, ("user_query",), "chatgpt_response"),
 }
 

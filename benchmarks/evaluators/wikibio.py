@@ -19,7 +19,7 @@ from comeagain.engine.forcing import Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.statistics import estimate, pr_auc
 
-PASSAGES = 60
+PASSAGES = 50
 ALTERNATIVES = 5
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
