@@ -52,7 +52,7 @@ def _encodable(text: str) -> str:
 
 
 def _text(path: Path) -> str:
-    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
     match = from_bytes(path.read_bytes(), cp_isolation=encodings).best()
     if match is None or "\0" in str(match):
         raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252")

@@ -1,25 +1,32 @@
 """Reads answers with their evidence and labels, in the layouts of the public data sets or a plain one."""
 
 import json
+import random
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ...engine.answer import Answer
 from ...engine.errors import ComeAgainError
 from ...engine.prompt import Prompt
-from ..recordings import Recording
-from ..records import Record
+from ..recordings import Recording, read_recordings
+from ..records import Record, read_records
 from ..stages.evidence import require_index
 
 if TYPE_CHECKING:
     from ...sources.index import DocumentIndex
 
+T = TypeVar("T")
+
 _PASSAGE_MARK = re.compile(r"(?:^|\n)passage \d+:")
 CONTEXT = ("context", "passage", "passages", "evidence", "knowledge", "document")
+_FITTED_TITLES = frozenset(
+    """1973_oil_crisis Computational_complexity_theory European_Union_law Force
+    French_and_Indian_War Harvard_University Huguenot Immune_system Imperialism Islamism""".split()  # noqa: SIM905
+)
 _QUESTION = ("question", "prompt", "message")
 
 
@@ -35,6 +42,19 @@ class Case(NamedTuple):
     """Where people found the mistakes: start, end, and whether the evidence says otherwise."""
     answer_tokens: Answer | None = None
     """The answer with its logprobs, if they were recorded."""
+
+
+def read_cases(source: str, limit: int | None) -> list[Case]:
+    records, name = read_records(source), Path(source).name.partition(".")[0]
+    if records[0].column("logprobs"):
+        return [recorded_case(recording, name) for recording in _sample(read_recordings(Path(source)), limit)]
+    if not (held_out := list(filter(is_held_out, records))):
+        raise ComeAgainError(f"Every row of {source} is among those that the weights were fitted on.")
+    return [case for record in _sample(held_out, limit) for case in cases_of(record, name)]
+
+
+def _sample(rows: list[T], limit: int | None) -> list[T]:
+    return random.Random(0).sample(rows, len(rows))[:limit] if limit else rows
 
 
 def recorded_case(recording: Recording, group: str) -> Case:
@@ -96,7 +116,9 @@ def _ragtruth(record: Record) -> Case:
 
 
 def is_held_out(record: Record) -> bool:
-    """The shipped weights were fitted on the third of RAGTruth whose `source_id` divides by 3."""
+    """The weights were fitted on ten titles of SQuAD, and where RAGTruth's `source_id` divides by 3."""
+    if record.optional_text("title") in _FITTED_TITLES:
+        return False
     source = record.optional_text("source_id") if record.column("source_info") else None
     return not (source and source.isdecimal() and int(source) % 3 == 0)
 

@@ -1,7 +1,6 @@
 """The check itself. It is slow and synchronous, so it runs in the model process."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,25 +8,22 @@ from itertools import groupby
 from msgspec import Struct
 
 from ..detect.categories import categorise
-from ..entailment import Entailment, Inference
+from ..entailment import Entailment
 from ..prompt import Prompt
 from ..verdict import Span
 from .claims import claims
+from .deadline import until
 from .evidence import Evidence
-from .features import Features, describe, entailment_features
+from .features import Features, describe, genre_of
 from .gather import gather
-from .matching import Match
+from .inference import entailment_features
+from .matching import Match, keys_of
 from .report import EvidenceReport, Label, Passage, SentenceCheck
 from .request import question_of
 from .weights import Genre, Method, Origin, Scale, Weights
 
-SHORT_ANSWER = 2
-"""Claims."""
 ON_TOPIC = 0.4
 """Evidence must hold this share of a claim and its question before it can refute it."""
-PAIRS_BETWEEN_DEADLINES = 8
-
-_UNRELATED = Inference(0.0, 1.0, 0.0)
 
 
 class Check(Struct):
@@ -36,7 +32,6 @@ class Check(Struct):
     found: Sequence[Passage] = ()
     """What the sources returned."""
     expires: float = math.inf
-    """By the wall clock, which processes share. Work that nobody waits for any more is dropped."""
 
 
 class Finding(Struct, kw_only=True):
@@ -53,26 +48,27 @@ class Checker:
     entailment: Entailment | None
 
     def __call__(self, job: Check) -> Finding:
-        if time.time() > job.expires:
-            return Finding(report=EvidenceReport(reason="deadline"))
-        passages, origin = gather(job.prompt, job.answer, job.found)
-        if not passages:
-            return Finding(report=EvidenceReport(reason="no_evidence"))
-        matches = match_claims(job.answer, question_of(job.prompt), Evidence(passages))
-        if not matches:
-            return Finding(report=EvidenceReport(reason="nothing_to_check"))
         try:
-            rows = self.features(matches, job.expires)
+            return self._check(job)
         except TimeoutError:
             return Finding(report=EvidenceReport(reason="deadline"))
-        return self._judge(job.answer, matches, rows, origin)
 
-    def features(self, matches: Sequence[Match], expires: float = math.inf) -> list[Features]:
-        rows = describe(matches, self.weights.filler)
+    def _check(self, job: Check) -> Finding:
+        passages, origin = gather(job.prompt, job.answer, job.found, job.expires)
+        if not passages:
+            return Finding(report=EvidenceReport(reason="no_evidence"))
+        evidence = Evidence(passages, job.expires)
+        matches = match_claims(job.answer, question_of(job.prompt), evidence, job.expires)
+        if not matches:
+            return Finding(report=EvidenceReport(reason="nothing_to_check"))
+        return self._judge(job.answer, matches, self._features(matches, job.expires), origin)
+
+    def _features(self, matches: Sequence[Match], expires: float) -> list[Features]:
+        rows = describe(until(expires, matches), self.weights.filler)
         if self.entailment is None:
             return rows
-        inferences = infer(self.entailment, matches, expires)
-        return [row | entailment_features(inference) for row, inference in zip(rows, inferences, strict=True)]
+        inferred = entailment_features(self.entailment, matches, expires)
+        return [row | more for row, more in zip(rows, inferred, strict=True)]
 
     def _judge(self, answer: str, matches: list[Match], rows: list[Features], origin: Origin) -> Finding:
         method, genre = "words" if self.entailment is None else "entailment", genre_of(matches)
@@ -106,23 +102,8 @@ class Checker:
                 yield claim.start + run[0].start, claim.start + run[-1].end
 
 
-def match_claims(answer: str, question: str, evidence: Evidence) -> list[Match]:
-    return [Match(claim, evidence) for claim in claims(answer, question)]
-
-
-def infer(entailment: Entailment, matches: Sequence[Match], expires: float = math.inf) -> Iterator[Inference]:
-    for start in range(0, len(matches), PAIRS_BETWEEN_DEADLINES):
-        if time.time() > expires:
-            raise TimeoutError
-        batch = matches[start : start + PAIRS_BETWEEN_DEADLINES]
-        results = iter(entailment([(match.premise, match.claim.statement) for match in batch if match.near]))
-        yield from (next(results) if match.near else _UNRELATED for match in batch)
-
-
-def genre_of(matches: Sequence[Match]) -> Genre:
-    if len(matches) <= SHORT_ANSWER:
-        return "reply" if matches[0].claim.question else "statement"
-    return "record" if matches[0].evidence.switches else "prose"
+def match_claims(answer: str, question: str, evidence: Evidence, expires: float = math.inf) -> list[Match]:
+    return [Match(claim, evidence) for claim in until(expires, claims(answer, question))]
 
 
 def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:
@@ -130,7 +111,8 @@ def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:
     label: Label = "support"
     if risk >= scale.doubt or not match.near:
         label = "refute" if _conflicts(match, row) else "not_enough_info"
-    lines = [line for _, line in match.switches if label != "support"] or match.near
+    lines = [line for _, line in match.switches if label != "support"]
+    lines = lines or [line for line in match.near if line.keys & (match.keys | keys_of(match.asked))]
     quoted = sorted({line.place: line for line in lines if line.source == lines[0].source}.values())
     return SentenceCheck(
         start=claim.start,

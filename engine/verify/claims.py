@@ -61,7 +61,7 @@ def claims(answer: str, question: str) -> list[Claim]:
         own = terms(_FURNITURE.sub(_blank, _JSON_KEY.sub(_blank, text)))
         if own or (asked and _YES_OR_NO.fullmatch(text)):
             bare = bool(asked) and _is_bare(text, own, asked)
-            statement = _with_question(text, asked) if bare else _plain(text)
+            statement = with_question(text, asked) if bare else _plain(text)
             found.append(Claim(start, end, text, own, statement, asked, bare))
     return found
 
@@ -86,7 +86,7 @@ def _is_bare(text: str, own: list[Term], question: str) -> bool:
     return len(own) <= BARE_TERMS and len(repeated) * 2 < len(asked) and not _VERB.search(text)
 
 
-def _with_question(answer: str, question: str) -> str:
+def with_question(answer: str, question: str) -> str:
     """Rough grammar is enough: "When did it sink?" and "1912" give "it sink: 1912."."""
     reply, question = _plain(answer).rstrip("."), question.rstrip("? ")
     if verdict := _YES_OR_NO.fullmatch(answer):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..text import sentences
+from .deadline import until
 from .records import Switch, statements
 from .report import Passage
 from .terms import Term, spellings, terms
@@ -37,16 +38,16 @@ class Line(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, passages: Iterable[Passage]) -> None:
+    def __init__(self, passages: Iterable[Passage], expires: float = math.inf) -> None:
         parts = (part for passage in passages for part in _parts(passage))
-        self.lines = [Line(place, *part) for place, part in enumerate(parts)]
+        self.lines = [Line(place, *part) for place, part in enumerate(until(expires, parts))]
         self._places: dict[str, list[int]] = defaultdict(list)
         for line in self.lines:
             for key in line.keys:
                 self._places[key].append(line.place)
         self._roots = {term.key[:ROOT] for line in self.lines for term in line.terms}
         self.pairs = {(a.key, b.key) for line in self.lines for a, b in pairwise(line.terms)}
-        self.switches = [line for line in self.lines if line.switch]
+        self.switches = list({line.switch: line for line in self.lines if line.switch}.values())
 
     def has(self, term: Term) -> bool:
         if term.key in self._places:

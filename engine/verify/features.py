@@ -2,23 +2,25 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
 
-from ..entailment import Inference
 from .hours import hours_differ
 from .matching import Match, keys_of
 from .terms import NEGATION, Term
-from .weights import logit
+from .weights import Genre
 
 Features = dict[str, float]
+
+SHORT_ANSWER = 2
+"""Claims."""
 
 _ASKS_NUMBER = re.compile(r"\b(?:how (?:many|much|long|old)|what (?:year|percent\w*|century)|^when)\b", re.I)
 _OPPOSITE = re.compile(r"(?:un(?!i|der)|non|anti|dis(?!c|t))|(?:least|less|last|low|small|few)(?:e[rs]t?)?$")
 _ASKS_NAME = re.compile(r"^(?:who|whom|whose|where)\b", re.I)
 
 
-def describe(matches: Sequence[Match], filler: Mapping[str, int]) -> list[Features]:
+def describe(matches: Iterable[Match], filler: Mapping[str, int]) -> list[Features]:
     """One row for each claim of an answer. `filler` counts how often sound answers add each word."""
     rows = [_words(match, filler) | _facts(match) | _question(match, filler) for match in matches]
     shared = {
@@ -28,8 +30,10 @@ def describe(matches: Sequence[Match], filler: Mapping[str, int]) -> list[Featur
     return [row | shared | {"place": place / len(rows)} for place, row in enumerate(rows)]
 
 
-def entailment_features(inference: Inference) -> Features:
-    return {"entailment": logit(inference.entailment), "contradiction": logit(inference.contradiction)}
+def genre_of(matches: Sequence[Match]) -> Genre:
+    if len(matches) <= SHORT_ANSWER:
+        return "reply" if matches[0].claim.question else "statement"
+    return "record" if matches[0].evidence.switches else "prose"
 
 
 def _words(match: Match, filler: Mapping[str, int]) -> Features:

@@ -1,9 +1,11 @@
 """Decides which of the text at hand counts as evidence."""
 
+import math
 import re
 from collections.abc import Sequence
 
 from ..prompt import Prompt
+from .deadline import until
 from .evidence import Evidence
 from .matching import keys_of
 from .passages import cut, relevant
@@ -25,25 +27,27 @@ _POINTS_AT_SOURCE = re.compile(
 )
 
 
-def gather(prompt: Prompt, answer: str, found: Sequence[Passage]) -> tuple[list[Passage], Origin]:
+def gather(
+    prompt: Prompt, answer: str, found: Sequence[Passage], expires: float = math.inf
+) -> tuple[list[Passage], Origin]:
     """A persona, small talk and stray search results are left out: no answer should be held to them."""
     given, stated = given_passages(prompt), stated_passages(prompt)
     searched = relevant(found, query_of(prompt))
-    if given or (stated and _bear_on(stated, prompt, answer)):
+    if given or (stated and _bears_on(Evidence(stated, expires), prompt, answer)):
         return [*given, *stated, *searched], "request"
     return searched, "search"
 
 
-def quotable(prompt: Prompt, found: Sequence[Passage]) -> list[Passage]:
+def quotable(prompt: Prompt, found: Sequence[Passage], expires: float) -> list[Passage]:
     """The best passages among those that the model has not read."""
     unread = given_passages(Prompt((), prompt.context))
     pieces = [Passage(text, passage.source) for passage in unread for text in cut(passage.text)]
-    return (relevant([*pieces, *found], query_of(prompt)) or pieces)[:QUOTED_PASSAGES]
+    return (relevant(until(expires, [*pieces, *found]), query_of(prompt)) or pieces)[:QUOTED_PASSAGES]
 
 
-def _bear_on(stated: Sequence[Passage], prompt: Prompt, answer: str) -> bool:
-    """Whether the prompt calls them a source, or they hold much of the question or of the answer."""
-    lines = [line for line in Evidence(stated).lines if not _PERSONAL.search(line.text)]
+def _bears_on(stated: Evidence, prompt: Prompt, answer: str) -> bool:
+    """Whether the prompt calls it a source, or it holds much of the question or of the answer."""
+    lines = [line for line in stated.lines if not _PERSONAL.search(line.text)]
     keys = frozenset().union(*(line.keys for line in lines))
     if len(keys) >= FEWEST_TERMS and _POINTS_AT_SOURCE.search(prompt.question):
         return True

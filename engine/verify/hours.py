@@ -10,7 +10,8 @@ _DAY = "|".join(_DAYS)
 _TIME = r"\d\d?(?::\d\d?)?(?: ?[ap]\.?m\b\.?)?"
 _TO = r" ?(?:-|–|to|through|until) ?"
 _MENTION = re.compile(
-    rf"(?P<first>{_DAY})s?(?:{_TO}(?P<last>{_DAY}))?|(?P<group>weekday|weekend|daily|every day|(?:seven|7) days)"
+    rf"(?P<first>{_DAY})s?(?:{_TO}(?P<last>{_DAY}))?"
+    r"|(?P<group>weekday|weekend|daily|every day|(?:seven|7) days)"
     rf"|(?P<times>\b{_TIME}{_TO}{_TIME})|(?P<closed>closed)"
 )
 _GROUPS = {"weekday": _DAYS[:5], "weekend": _DAYS[5:]}

@@ -11,7 +11,8 @@ from .evidence import Evidence, Line
 from .terms import NEGATION, Term, spellings, terms
 
 _CLAUSE_BREAK = re.compile(
-    r"\b(?:but|however|while|although|though|yet)\b|;|(?:,|\band) (?:it|its|they|the|there|all|has|offers)\b|, and\b(?= \w+s\b)",
+    r"\b(?:but|however|while|although|though|yet)\b|;"
+    r"|(?:,|\band) (?:it|its|they|the|there|all|has|offers)\b|, and\b(?= \w+s\b)",
     re.I,
 )
 _ADMITS_GAP = re.compile(
@@ -33,6 +34,10 @@ class Match:
     def premise(self) -> str:
         return " ".join(line.text for line in sorted(self.near))
 
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.premise, self.claim.statement
+
     @cached_property
     def misplaced(self) -> list[Term]:
         """Names and numbers that the evidence has, but not where it speaks of this."""
@@ -41,22 +46,16 @@ class Match:
 
     @cached_property
     def replaced(self) -> list[Term]:
-        """Names and numbers that stand where the nearest line has another of their kind."""
-        if not self.near:
-            return []
-        line, known = self.near[0], self.keys | keys_of(self.asked)
-        rivals = {
-            (term.kind, neighbour)
-            for term, neighbours in _neighbours(line.terms)
-            if term.kind != "word" and term.key not in known
-            for neighbour in (*neighbours, *[None] * self.claim.bare)
-        }
-        return [
-            term
-            for term, neighbours in _neighbours(self.claim.terms)
-            if term.key not in line.keys and (term in self.unseen or term.kind == "number")
-            if any((term.kind, neighbour) in rivals for neighbour in (*neighbours, None))
-        ]
+        """Names and numbers that stand where the evidence has another of their kind."""
+        anywhere, nearest = self._fact_slots(self.near), self._fact_slots(self.near[:1])
+        found = []
+        for term, neighbours in _neighbours(self.claim.terms):
+            # The other lines were chosen to hold what the nearest lacks, so they vouch for no number.
+            moved = term.kind == "number" and bool(self.near) and term.key not in self.near[0].keys
+            slots = anywhere if term in self.unseen else nearest if moved else ()
+            if any((term.kind, neighbour) in slots for neighbour in (*neighbours, None)):
+                found.append(term)
+        return found
 
     @cached_property
     def switches(self) -> list[tuple[Term, Line]]:
@@ -89,6 +88,17 @@ class Match:
         """How much of `wanted` is among `keys`. Rare words count for more."""
         weights = {term.key: self.evidence.rarity(term.key) for term in wanted}
         return sum(w for key, w in weights.items() if key in keys) / sum(weights.values()) if weights else 1.0
+
+    def _fact_slots(self, lines: Sequence[Line]) -> set[tuple[str, str | None]]:
+        """Beside which words `lines` have names and numbers of their own. A bare answer fits any."""
+        known = self.keys | keys_of(self.asked)
+        return {
+            (term.kind, neighbour)
+            for line in lines
+            for term, neighbours in _neighbours(line.terms)
+            if term.kind != "word" and term.key not in known
+            for neighbour in ((None,) if self.claim.bare else neighbours)
+        }
 
     def _mention(self, name: str, shared: Counter[str], said: set[str]) -> Term | None:
         words = terms(name)

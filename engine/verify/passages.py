@@ -48,7 +48,7 @@ def _pieces(paragraph: str) -> Iterator[str]:
 
 def relevant(passages: Iterable[Passage], question: str) -> list[Passage]:
     """Those that speak of `question`, best first. A search engine returns something for any query."""
-    ranked = [(_relevance(passage, question), passage) for passage in dict.fromkeys(passages)]
+    ranked = list(dict.fromkeys((_relevance(passage, question), passage) for passage in passages))
     least = max([LEAST_RELEVANCE, *(NEAR_THE_BEST * relevance for relevance, _ in ranked)])
     ranked.sort(key=lambda pair: -pair[0])
     return [passage for relevance, passage in ranked if relevance >= least]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 LONG_VALUE = 80
 DEEPEST = 32
+LARGEST_RECORD = 2**20
+"""Characters. Deeper and larger records are read as plain text."""
 
 _OPENING = re.compile(r"""[{\[][\s\[{]{0,64}["']""")
 _KEY_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[_-]")
@@ -28,7 +30,7 @@ class Statement(NamedTuple):
 
 def statements(text: str) -> list[Statement]:
     """The record that `text` holds, with the prose around it. Text with no record is one statement."""
-    if opening := _OPENING.search(text):
+    if len(text) <= LARGEST_RECORD and (opening := _OPENING.search(text)):
         end = text.rfind("}" if opening[0][0] == "{" else "]") + 1
         if record := _parse(text[opening.start() : end]):
             return [Statement(text[: opening.start()]), *_flatten(record, ()), Statement(text[end:])]

@@ -94,8 +94,9 @@ class EvidenceVerifier:
         return await self._search(query_of(turn.prompt), turn.owner, self._deadline / 2)
 
     async def _quotable(self, turn: Turn) -> list[Passage]:
+        expires = time.time() + self._deadline
         async with asyncio.timeout(self._deadline):
-            return await self._work(Quote(turn.prompt, (await self._find(turn)).passages))
+            return await self._work(Quote(turn.prompt, (await self._find(turn)).passages, expires))
 
     def _join(self, verdict: Verdict, finding: Finding) -> Verdict:
         if finding.report.support is None:

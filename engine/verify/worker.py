@@ -22,6 +22,7 @@ class Quote(Struct):
 
     prompt: Prompt
     found: Sequence[Passage]
+    expires: float
 
 
 Job = Load | Check | Quote
@@ -33,7 +34,7 @@ class Worker:
 
     def __call__(self, job: Job) -> Finding | list[Passage] | None:
         if isinstance(job, Quote):
-            return quotable(job.prompt, job.found)
+            return quotable(job.prompt, job.found, job.expires)
         checker = self._checker
         return checker(job) if isinstance(job, Check) else None
 
