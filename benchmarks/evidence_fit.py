@@ -3,131 +3,39 @@
 It reads only the fitting parts: RAGTruth's `source_id % 3 == 0` and SQuAD's first ten titles.
 """
 
-import random
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import quantiles
-from typing import Annotated, NamedTuple, get_args
+from typing import Annotated, get_args
 
 import msgspec
 import numpy as np
 import typer
-from evidence_drills import drills
+from evidence_examples import FOLDS, Example, add_features, collect, filler
 from msgspec import structs
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from comeagain.cli.evaluation.evidence_cache import CachedEntailment
-from comeagain.cli.evaluation.evidence_data import Case, cases_of, indexed, is_held_out, recorded_case
-from comeagain.cli.recordings import read_recordings
-from comeagain.cli.records import Record, read_records
 from comeagain.cli.settings import Settings
 from comeagain.engine.detect import load_detector
-from comeagain.engine.entailment import Entailment
-from comeagain.engine.prompt import Prompt
 from comeagain.engine.statistics import auroc, f1
-from comeagain.engine.verify.check import match_claims
-from comeagain.engine.verify.evidence import Evidence
-from comeagain.engine.verify.features import Features, describe, genre_of
-from comeagain.engine.verify.gather import gather
+from comeagain.engine.verify.check import footing_of, report_on
 from comeagain.engine.verify.inference import FEATURES as ENTAILMENT
-from comeagain.engine.verify.inference import entailment_features
-from comeagain.engine.verify.matching import Match
-from comeagain.engine.verify.report import Passage
-from comeagain.engine.verify.request import query_of, question_of
-from comeagain.engine.verify.terms import terms
-from comeagain.engine.verify.weights import Genre, Join, Origin, Scale, Weights, logit
+from comeagain.engine.verify.weights import Footing, Genre, Join, Scale, Weights, logit
+
+Scored = tuple[float, float, bool]
+"""The evidence's risk, the logprob score, and whether the answer is wrong."""
 
 GENRES: tuple[Genre, ...] = get_args(Genre)
-FOLDS = 5
-DRILLS = 700
 FALSE_ALARMS = 15
 """Per cent."""
 SHRINK, SHARE = 0.5, 2.0
 """Penalties on a weight's size, and on its distance from the mean of the genres."""
 EITHER_SIGN = {"terms", "claims", "place", "lead_in", "asked", "bare", "numbers", "reply_terms"}
-"""Any other feature may only raise the risk, except `entailment`, which may only lower it."""
-
-
-class Example(NamedTuple):
-    case: Case
-    origin: Origin
-    matches: list[Match]
-    rows: list[Features]
-
-    @property
-    def genre(self) -> Genre:
-        return genre_of(self.matches)
-
-    @property
-    def fold(self) -> int:
-        return zlib.crc32(self.case.cluster.encode()) % FOLDS
-
-    @property
-    def weight(self) -> float:
-        """Most SQuAD answers here are wrong, and most answers from a passage elsewhere are not."""
-        if self.origin == "search":
-            return 0.1
-        return 0.4 if self.case.wrong and self.case.prompt.question and self.genre == "reply" else 1.0
-
-    @property
-    def labels(self) -> list[bool]:
-        if (marked := self.case.marked) is None:
-            return [self.case.wrong] * len(self.matches)
-        return [any(a < m.claim.end and m.claim.start < b for a, b, _ in marked) for m in self.matches]
-
-
-def example(case: Case, found: Sequence[Passage] = ()) -> Example:
-    passages, origin = gather(case.prompt, case.answer, found)
-    matches = match_claims(case.answer, question_of(case.prompt), Evidence(passages)) if passages else []
-    return Example(case, origin, matches, [])
-
-
-def lone_sentences(examples: Sequence[Example]) -> Iterable[Example]:
-    """RAGTruth's sentences as answers of their own: the opening ones, and a sample of the rest."""
-    rng = random.Random(0)
-    for whole in examples:
-        if whole.matches and whole.genre == "prose" and whole.matches[0].claim.question:
-            case = whole.case._replace(group="openings", wrong=whole.labels[0], marked=None)
-            yield Example(case, "request", whole.matches[:1], [])
-        for match, wrong in zip(whole.matches, whole.labels, strict=True):
-            if not match.claim.question and (wrong or rng.random() < 0.15):
-                case = Case("sentences", whole.case.cluster, Prompt(()), match.claim.text, wrong)
-                yield Example(case, "request", [match], [])
-
-
-def filler_sources(examples: Sequence[Example], squad: Sequence[Record]) -> dict[str, set[str]]:
-    """For each word, the documents to which a sound sentence or an answerable question added it."""
-    added = [
-        (term, each.case.cluster)
-        for each in examples
-        for match, wrong in zip(each.matches, each.labels, strict=True)
-        for term in match.unseen * (not wrong)
-    ]
-    for row in (row for row in squad if row.texts("answers")):
-        evidence = Evidence([Passage(row.text("context"), "")])
-        added += [(t, row.text("context")[:80]) for t in terms(row.text("question")) if not evidence.has(t)]
-    sources = defaultdict(set)
-    for term, cluster in added:
-        if term.kind == "word":
-            sources[term.key].add(cluster)
-    return sources
-
-
-def filler(sources: dict[str, set[str]], keys: Iterable[str], without: str = "") -> dict[str, int]:
-    counts = ((key, len(sources.get(key, set()) - {without})) for key in keys)
-    return {key: count for key, count in counts if count >= 2}
-
-
-def add_features(each: Example, sources: dict[str, set[str]], entailment: Entailment) -> None:
-    """An example's own document must not vouch for its words."""
-    keys = [term.key for match in each.matches for term in (*match.unseen, *match.asked)]
-    rows = describe(each.matches, filler(sources, keys, without=each.case.cluster))
-    inferred = entailment_features(entailment, each.matches)
-    each.rows.extend(row | more for row, more in zip(rows, inferred, strict=True))
+"""Any other feature may only raise the risk, except entailment, which may only lower it."""
 
 
 def fit_claims(examples: Sequence[Example], names: Sequence[str]) -> dict[Genre, Scale]:
@@ -177,60 +85,47 @@ def finish_scale(scale: Scale, held_out: Sequence[tuple[Example, list[float]]]) 
     scales = (structs.replace(scale, independence=tenths / 10) for tenths in range(11))
     scale = min(scales, key=lambda scale: ((answer_risks(scale) - wrong) ** 2).sum())
     labels, risks = [y for each, _ in held_out for y in each.labels], [r for _, rs in held_out for r in rs]
-    doubt = max((step / 20 for step in range(4, 11)), key=lambda doubt: f1(labels, risks, doubt))
+    doubt = max((step / 20 for step in range(6, 11)), key=lambda doubt: f1(labels, risks, doubt))
     return structs.replace(scale, doubt=doubt, threshold=threshold(answer_risks(scale)[~wrong]))
 
 
-def fit_join(scored: Sequence[tuple[float, float, bool]]) -> Join:
-    inputs = [[logit(risk), logit(score)] for risk, score, _ in scored]
-    model = LogisticRegression().fit(inputs, [wrong for *_, wrong in scored])
-    join = Join(*np.round([*model.coef_[0], *model.intercept_], 3).tolist())
-    right = [join.score(risk, score) for risk, score, wrong in scored if not wrong]
-    return structs.replace(join, threshold=threshold(right))
+def fit_joins(by_footing: dict[Footing, list[Scored]]) -> dict[Footing, Join]:
+    joins: dict[Footing, Join] = {}
+    right = []
+    for footing, scored in by_footing.items():
+        inputs = [[logit(risk), logit(score)] for risk, score, _ in scored]
+        model = LogisticRegression().fit(inputs, [wrong for *_, wrong in scored])
+        joins[footing] = Join(*np.round([*model.coef_[0].clip(0), *model.intercept_], 3).tolist())
+        right += [joins[footing].score(risk, score) for risk, score, wrong in scored if not wrong]
+    return {footing: structs.replace(join, threshold=threshold(right)) for footing, join in joins.items()}
 
 
 def threshold(right_scores: Iterable[float]) -> float:
     return round(float(quantiles(right_scores, n=100)[99 - FALSE_ALARMS]), 3)
 
 
-def fit(examples: list[Example], names: list[str]) -> tuple[dict[Genre, Scale], dict[Origin, Join]]:
+def fit(examples: list[Example], names: list[str]) -> tuple[dict[Genre, Scale], dict[Footing, Join]]:
     folds = [fit_claims([each for each in examples if each.fold != fold], names) for fold in range(FOLDS)]
-    held_out = [
-        (each, [folds[each.fold][each.genre].claim_risk(row) for row in each.rows]) for each in examples
-    ]
+    risks = [(each, list(map(folds[each.fold][each.genre].claim_risk, each.rows))) for each in examples]
     scales = {
-        genre: finish_scale(scale, [pair for pair in held_out if pair[0].genre == genre])
+        genre: finish_scale(scale, [pair for pair in risks if pair[0].genre == genre])
         for genre, scale in fit_claims(examples, names).items()
     }
-    detector, by_group, by_origin = load_detector("default"), defaultdict(list), defaultdict(list)
-    for each, risks in held_out:
-        case, risk = each.case, scales[each.genre].answer_risk(risks)
-        by_group[case.group].append((case.wrong, risk))
-        if (
-            case.answer_tokens
-            and (score := detector.detect(case.prompt, case.answer_tokens).score) is not None
-        ):
-            by_origin[each.origin].append((risk, score, case.wrong))
-    joins = {origin: fit_join(scored) for origin, scored in by_origin.items()}
-    for origin, scored in by_origin.items():
-        by_group[f"{origin}, logprobs"] = [(wrong, score) for _, score, wrong in scored]
-        by_group[f"{origin}, joined"] = [(wrong, joins[origin].score(r, s)) for r, s, wrong in scored]
+    detector, by_group, by_footing = load_detector("default"), defaultdict(list), defaultdict(list)
+    for each in examples:
+        unseen, case = folds[each.fold][each.genre], each.case
+        scale = structs.replace(scales[each.genre], weights=unseen.weights, bias=unseen.bias)
+        report = report_on(each.matches, each.rows, scale)
+        by_group[case.group].append((case.wrong, risk := 1 - (report.support or 0)))
+        score = detector.detect(case.prompt, case.answer_tokens).score if case.answer_tokens else None
+        if score is not None and each.genre == "reply":
+            by_footing[footing_of(each.origin, report)].append((risk, score, case.wrong))
+    joins = fit_joins(by_footing)
+    for footing, scored in by_footing.items():
+        by_group[f"{footing}, logprobs"] = [(wrong, score) for _, score, wrong in scored]
+        by_group[f"{footing}, joined"] = [(wrong, joins[footing].score(r, s)) for r, s, wrong in scored]
     print("; ".join(f"{group} {auroc(*zip(*rows, strict=True)):.3f}" for group, rows in by_group.items()))
     return scales, joins
-
-
-def collect(ragtruth: Path, squad: Path, answers: list[Path]) -> tuple[list[Example], dict[str, set[str]]]:
-    rows = [row for row in read_records(squad) if not is_held_out(row)]
-    labelled = [
-        example(c) for row in read_records(ragtruth) if not is_held_out(row) for c in cases_of(row, "")
-    ]
-    examples = [*labelled, *lone_sentences(labelled), *map(example, drills(rows, DRILLS))]
-    with indexed(rows) as index:
-        for path in answers:
-            for case in (recorded_case(recording, path.stem) for recording in read_recordings(path)):
-                own = example(case)
-                examples.append(own if own.matches else example(case, index.look_up(query_of(case.prompt))))
-    return [each for each in examples if each.matches], filler_sources(labelled, rows)
 
 
 def main(

@@ -15,12 +15,12 @@ from .claims import claims
 from .deadline import until
 from .evidence import Evidence
 from .features import Features, describe, genre_of
-from .gather import gather
+from .gather import Origin, gather
 from .inference import entailment_features
 from .matching import Match, keys_of
 from .report import EvidenceReport, Label, Passage, SentenceCheck
 from .request import question_of
-from .weights import Genre, Method, Origin, Scale, Weights
+from .weights import Footing, Genre, Method, Scale, Weights
 
 ON_TOPIC = 0.4
 """Evidence must hold this share of a claim and its question before it can refute it."""
@@ -38,7 +38,7 @@ class Finding(Struct, kw_only=True):
     report: EvidenceReport
     spans: list[Span] = []
     method: Method = "words"
-    origin: Origin = "request"
+    footing: Footing = "firm"
     genre: Genre = "reply"
 
 
@@ -73,20 +73,16 @@ class Checker:
     def _judge(self, answer: str, matches: list[Match], rows: list[Features], origin: Origin) -> Finding:
         method, genre = "words" if self.entailment is None else "entailment", genre_of(matches)
         scale = self.weights.scales[method][genre]
-        checks = [_check_claim(match, row, scale) for match, row in zip(matches, rows, strict=True)]
-        labels = {check.label for check in checks}
-        report = EvidenceReport(
-            label=next(label for label in ("refute", "not_enough_info", "support") if label in labels),
-            support=round(1 - scale.answer_risk([1 - check.support for check in checks]), 4),
-            sentences=checks,
-        )
+        report = report_on(matches, rows, scale)
         spans = [
             Span(start, end, answer[start:end], round(1 - check.support, 4), categorise(answer, start, end))
-            for match, check in zip(matches, checks, strict=True)
+            for match, check in zip(matches, report.sentences, strict=True)
             if check.label != "support"
             for start, end in self._unsupported(match)
         ]
-        return Finding(report=report, spans=spans, method=method, origin=origin, genre=genre)
+        return Finding(
+            report=report, spans=spans, method=method, footing=footing_of(origin, report), genre=genre
+        )
 
     def _unsupported(self, match: Match) -> Iterator[tuple[int, int]]:
         """Runs of the terms to blame, or the whole claim if no term stands out."""
@@ -104,6 +100,20 @@ class Checker:
 
 def match_claims(answer: str, question: str, evidence: Evidence, expires: float = math.inf) -> list[Match]:
     return [Match(claim, evidence) for claim in until(expires, claims(answer, question))]
+
+
+def report_on(matches: Sequence[Match], rows: Sequence[Features], scale: Scale) -> EvidenceReport:
+    checks = [_check_claim(match, row, scale) for match, row in zip(matches, rows, strict=True)]
+    labels = {check.label for check in checks}
+    return EvidenceReport(
+        label=next(label for label in ("refute", "not_enough_info", "support") if label in labels),
+        support=round(1 - scale.answer_risk([1 - check.support for check in checks]), 4),
+        sentences=checks,
+    )
+
+
+def footing_of(origin: Origin, report: EvidenceReport) -> Footing:
+    return "weak" if origin == "search" and report.label == "not_enough_info" else "firm"
 
 
 def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from ..prompt import Prompt
 from .deadline import until
@@ -12,7 +13,8 @@ from .passages import cut, relevant
 from .report import Passage
 from .request import given_passages, query_of, question_of, stated_passages
 from .terms import terms
-from .weights import Origin
+
+Origin = Literal["request", "search"]
 
 FEWEST_TERMS, DOCUMENT_TERMS = 3, 25
 SHARED_WITH_DOCUMENT, SHARED_WITH_REMARK = 0.3, 0.5

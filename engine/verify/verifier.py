@@ -17,13 +17,14 @@ from .repair import checks_better, cite, quoting
 from .report import EvidenceReport, Passage, Skipped
 from .request import query_of
 from .search import Found, Search
-from .weights import Weights
+from .weights import Join, Weights
 from .worker import Job, Load, Quote
 
 DOUBTFUL = 0.5
 """A logprob score is doubtful from this share of its threshold."""
 LOADING_SECONDS = 120
 WORDS_ONLY = "Checked by word, name and number matching alone: no entailment model is loaded."
+_NAMES = {"entailment": "evidence", "words": "words"}
 
 logger = logging.getLogger(__name__)
 
@@ -101,26 +102,27 @@ class EvidenceVerifier:
     def _join(self, verdict: Verdict, finding: Finding) -> Verdict:
         if finding.report.support is None:
             return structs.replace(verdict, evidence=finding.report)
-        risk, name = 1 - finding.report.support, "evidence" if finding.method == "entailment" else "words"
-        if verdict.score is None:
-            score, threshold = risk, self._weights.scales[finding.method][finding.genre].threshold
-        else:
-            join = self._weights.joins[finding.method][finding.origin]
-            score, threshold, name = (
-                join.score(risk, verdict.score),
-                join.threshold,
-                f"{verdict.detector}+{name}",
-            )
+        join, name = self._choose_join(verdict, finding), _NAMES[finding.method]
         return structs.replace(
             verdict,
-            score=round(score, 4),
-            threshold=threshold,
+            score=round(
+                join.score(1 - finding.report.support, 0.5 if verdict.score is None else verdict.score), 4
+            ),
+            threshold=join.threshold,
             calibrated=self._is_calibrated(verdict, finding),
             reason=None,
-            detector=name,
+            detector=name if verdict.score is None else f"{verdict.detector}+{name}",
             spans=_merge(finding, verdict.spans),
             evidence=finding.report,
         )
+
+    def _choose_join(self, verdict: Verdict, finding: Finding) -> Join:
+        fitted = self._weights.joins[finding.method][finding.footing]
+        if verdict.score is not None and (finding.genre == "reply" or finding.footing == "weak"):
+            return fitted
+        # The logprob score speaks for one sentence, so it counts for less the more of them there are.
+        share = fitted.logprobs / len(finding.report.sentences)
+        return Join(1, share, 0, self._weights.scales[finding.method][finding.genre].threshold)
 
     def _is_calibrated(self, verdict: Verdict, finding: Finding) -> bool:
         """The joins were fitted on short replies of the model that the shipped detector was fitted on."""

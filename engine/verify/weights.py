@@ -11,7 +11,8 @@ from msgspec import Struct
 
 Genre = Literal["reply", "statement", "prose", "record"]
 """A short answer to a question; a short answer to none; a longer answer; one written from JSON."""
-Origin = Literal["request", "search"]
+Footing = Literal["firm", "weak"]
+"""Weak: a search found the subject, and settles nothing. It may simply have missed the fact."""
 Method = Literal["entailment", "words"]
 
 
@@ -62,7 +63,7 @@ class Weights(Struct, frozen=True, kw_only=True):
     detector: str
     """The joins were fitted on this detector's scores."""
     scales: dict[Method, dict[Genre, Scale]]
-    joins: dict[Method, dict[Origin, Join]]
+    joins: dict[Method, dict[Footing, Join]]
     filler: dict[str, int]
     """For words such as "overall" and "mentions": to how many documents a sound answer added them."""
 
