@@ -9,13 +9,17 @@ from ..engine.answer import Alternative, Token
 from ..engine.draft import Draft
 from .codec import Json
 
-_TOKENS = list[Token]
+
+class _Entries(msgspec.Struct):
+    """msgspec remembers how to convert to a struct. For a bare `list[Token]` it works that out on each call."""
+
+    content: list[Token]
 
 
 def read_entries(draft: Draft, entries: Any) -> None:
     """Entries as chat completions and Responses give them."""
     try:
-        draft.tokens += msgspec.convert(entries, _TOKENS)
+        draft.tokens += msgspec.convert({"content": entries}, _Entries).content
     except (msgspec.ValidationError, UnicodeEncodeError):
         try:
             draft.tokens += [_token(entry) for entry in entries]

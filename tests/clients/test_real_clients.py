@@ -13,6 +13,7 @@ from comeagain.proxy import Settings
 from support.proxy import serving
 
 pytestmark = pytest.mark.server
+both_apis = pytest.mark.parametrize("api", ["chat", "responses"])
 
 QUESTION = "What is the capital of France?"
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -110,23 +111,25 @@ def test_langchain(proxy, model):
     assert "Paris" in text and text.endswith(NOTICE)
 
 
-def node_clients(url, model):
+def node_clients(url, model, api):
     script = Path(__file__).parent / "node" / "ask.mjs"
-    run = subprocess.run(["node", script, f"{url}/v1", model, QUESTION], capture_output=True, text=True)
+    run = subprocess.run(["node", script, f"{url}/v1", model, api, QUESTION], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)
 
 
-def test_openai_node_and_the_vercel_ai_sdk(proxy, model):
-    seen = node_clients(proxy.url, model)
-    assert len(seen) == 7
+@both_apis
+def test_openai_node_and_the_vercel_ai_sdk(proxy, model, api):
+    seen = node_clients(proxy.url, model, api)
+    assert len(seen) == 4
     for text, verdict in seen.values():
         assert_scored(text, verdict)
 
 
-def test_openai_node_and_the_vercel_ai_sdk_accept_a_block(vllm_url, model):
+@both_apis
+def test_openai_node_and_the_vercel_ai_sdk_accept_a_block(vllm_url, model, api):
     with serving(Settings(upstream=vllm_url, store="off", action="block", threshold=0)) as proxy:
-        assert {text for text, _ in node_clients(proxy.url, model).values()} == {REPLACEMENT}
+        assert {text for text, _ in node_clients(proxy.url, model, api).values()} == {REPLACEMENT}
 
 
 def test_check_force_decodes_on_the_backend(proxy):
