@@ -33,7 +33,7 @@ class Int8Linear(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rounded, scale = _quantise(inputs)
-        product = torch._int_mm(rounded, self.weight).float().mul_(scale)
+        product = torch.ops.aten._int_mm(rounded, self.weight).float().mul_(scale)
         return torch.addcmul(self.bias, product, self.scale, out=product)
 
 

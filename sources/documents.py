@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pypdf
 from charset_normalizer import from_bytes
+from pypdf.errors import FileNotDecryptedError
 
 from ..engine.verify.passages import cut
 from .markup import html_text, markdown_text
@@ -62,7 +63,7 @@ def _text(path: Path) -> str:
 def _pdf(path: Path, warn: Warn) -> list[Section]:
     try:
         pages = [page.extract_text() for page in pypdf.PdfReader(path).pages]
-    except pypdf.errors.FileNotDecryptedError:
+    except FileNotDecryptedError:
         raise Unreadable("it needs a password") from None
     except Exception as error:  # A damaged PDF can make pypdf raise nearly anything.
         raise Unreadable(f"it is not a readable PDF ({error})") from None

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from importlib.resources import files
 from itertools import pairwise
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import Stemmer
@@ -34,7 +34,7 @@ _COUNTS = """zero one two three four five six seven eight nine ten eleven twelve
 _TENS = zip(range(30, 100, 10), "thirty forty fifty sixty seventy eighty ninety".split(), strict=True)  # noqa: SIM905
 _RANKS = enumerate("first second third fourth fifth sixth seventh eighth ninth tenth".split(), 1)  # noqa: SIM905
 _NUMBER_WORDS = {word: str(value) for value, word in (*enumerate(_COUNTS), *_TENS, *_RANKS)}
-_FORMS = [line.split() for line in files(__package__).joinpath("irregular.txt").read_text().splitlines()]
+_FORMS = [line.split() for line in Path(__file__).with_name("irregular.txt").read_text().splitlines()]
 _PLAIN_FORMS = {form: plain for plain, *forms in _FORMS for form in forms}
 _PLAIN_FORMS |= {month[:3]: month for month in _MONTHS} | {"sept": "september"}
 _stem = Stemmer.Stemmer("english", 0).stemWord

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -70,4 +70,4 @@ class Weights(Struct, frozen=True, kw_only=True):
 
 @cache
 def shipped_weights() -> Weights:
-    return msgspec.json.decode(files(__package__).joinpath("weights.json").read_bytes(), type=Weights)
+    return msgspec.json.decode(Path(__file__).with_name("weights.json").read_bytes(), type=Weights)
