@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .words import word_set
 
 CUES = word_set(
-    """i ai me my you your no not don doesn isn wasn can couldn cannot sorry unable unknown unclear
+    """i ai let me my you your no not don doesn isn wasn can couldn cannot sorry unable unknown unclear
     insufficient unanswerable please hope here great good hello hi hey thanks thank happy glad"""
 )
 """Every aside has one of these words, so other sentences need no search."""
@@ -60,6 +60,7 @@ _ASIDE = re.compile(
 )
 _DECLINES = re.compile(rf"(?<!\w)(?:{_REFUSAL})(?!\w)", re.IGNORECASE | re.VERBOSE)
 _PERSONAL = re.compile(r"\b(?:I|[Mm]y|[Yy]our?)\b")
+_SPEAKER = re.compile(r"\b(?:I[ '’](?:am|m|will|ll|would|d|can)|[Ll]et(?:['’]s| us| me))\b")
 _GUESS = re.compile(
     r"\b(?:think|believe|guess|probably|maybe|perhaps|likely|answer is|it(?:['’]s| is) an?)\b"
 )
@@ -71,8 +72,8 @@ class Aside(NamedTuple):
     start: int
     end: int
     refuses: bool
-    about_training: bool
-    """Its dates are the model's own."""
+    hides_names: bool
+    """Not even its names and numbers are claims, as with the date of the model's own training."""
 
 
 def find_asides(text: str, start: int, end: int) -> list[Aside]:
@@ -85,6 +86,11 @@ def find_asides(text: str, start: int, end: int) -> list[Aside]:
 
 def opens_with_refusal(text: str) -> bool:
     return _DECLINES.search(text, 0, _OPENING) is not None
+
+
+def is_about_speaker(sentence: str) -> bool:
+    """As in "Let's take a look!". The caller keeps such a sentence if it has a name or a number."""
+    return bool(_SPEAKER.search(sentence)) and not _GUESS.search(sentence)
 
 
 def is_chatter(text: str, start: int, end: int) -> bool:

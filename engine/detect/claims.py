@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from msgspec import Struct
 
 from ..answer import AlignedText, Token
-from .asides import ABOUT_ANSWERING, CUES, Aside, find_asides, is_chatter
+from .asides import ABOUT_ANSWERING, CUES, Aside, find_asides, is_about_speaker, is_chatter
 from .features import Probabilities
 from .request import Request
 from .words import NO_CLAIM_AS_WRITTEN, locate_words, words_of
@@ -90,12 +90,16 @@ class ClaimFinder:
         """Names and numbers count even within an aside, so that no opening phrase can hide them."""
         asides = find_asides(text, start, end)
         if not (asides or self.refused):
-            return claims
+            # The first word has a capital in any case.
+            named = any(claim.specific and claim.start > start for claim in claims)
+            if named or not is_about_speaker(text[start:end]):
+                return claims
+            asides = [Aside(start, end, refuses=False, hides_names=True)]
         chatter_from = start if self.refused else next((a.start for a in asides if a.refuses), end)
         self.refused = self.refused or chatter_from < end
         self.chatted = True
         if is_chatter(text, chatter_from, end):
-            asides.append(Aside(chatter_from, end, refuses=True, about_training=False))
+            asides.append(Aside(chatter_from, end, refuses=True, hides_names=False))
         kept = [claim for claim in claims if not _is_hidden(claim, asides)]
         self._known -= {claim.word for claim in claims} - {claim.word for claim in kept}
         return kept
@@ -105,7 +109,7 @@ def _is_hidden(claim: Claim, asides: list[Aside]) -> bool:
     if claim.word in ABOUT_ANSWERING and (claim.word != "no" or any(a.start <= claim.start for a in asides)):
         return True
     return any(
-        aside.start <= claim.start < aside.end and (aside.about_training or not claim.specific)
+        aside.start <= claim.start < aside.end and (aside.hides_names or not claim.specific)
         for aside in asides
     )
 

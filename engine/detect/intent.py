@@ -1,102 +1,91 @@
 """Tells requests for facts from greetings, fiction, code, rewording and advice.
 
-Checking is the default. A request is let off only if one of its clauses is of a free kind and none
-asks for a fact, so adding words to a factual question never lets it off.
+Rules are exact but miss new wordings, and word weights are the reverse, so both have a say. One clause
+that asks for a fact is enough: no amount of other wording lets a question go unchecked.
 """
 
 import re
-from enum import Enum
+from enum import Enum, auto
 
 from . import phrases
+from .clauses import Clause, Kind, read_clauses
+from .language import is_foreign
 from .request import Request
+from .wording import log_odds
 from .words import words_of
 
 _LONGEST = 1500
-_QUOTED = re.compile(r"```.*?(?:```|$)|\"[^\"\n]*\"|“[^”\n]*”|(?<!\w)['‘][^'’\n]+['’](?!\w)", re.DOTALL)
-_CLAUSE_END = re.compile(
-    r"(?<=[.!?;:])(?<!\b\w\.)(?<!\b[mds][rt]\.)\s+|\n+|\s[-–—]+\s"
-    r"|(?:,|,? and| then| but| also) (?=(?:then |also |just |please )?"
-    r"(?:(?:who|what|which|when|where|how)(?:'s| is| was| are| were| did| does| do| many| much| year| \w+ed)\b"
-    r"|(?:tell|give) (?:me|the|their|its)\b|(?:state|name|list|explain) (?:the|why|wh|how|all)))"
+_LONGEST_FOLLOW_UP = 5
+
+# All in log-odds that a request is factual. The first kind that a request has gives its evidence.
+_EVIDENCE = {Kind.REWORDING: -4.0, Kind.FREE: -2.0, Kind.OTHER: 0.5, Kind.QUESTION: 0.0, Kind.CHAT: -4.0}
+_UNSURE_FROM = -2.5
+_QUESTION_STANDS_FROM = -2.5
+
+_CONTINUES = re.compile(
+    r"\W*(?:now |ok |thanks\W+)?(?:another|one more|more|again|go on|continue|next)\b", re.I
 )
+_NAME_OR_NUMBER = re.compile(r"[a-z,] [\"“*]*(?:[A-Z][a-z]|\d)|^\W*(?:[A-Z\d]\w*[ .]*){1,3}$")
 
 
-class Kind(Enum):
-    FACT = "asks for a fact"
-    FREE = "asks for something that is neither true nor false"
-    REWORD = "asks for other words for the text that follows"
-    CHAT = "small talk"
-    OTHER = "none of these"
+class Intent(Enum):
+    FACTUAL = auto()
+    UNSURE = auto()
+    FREE = auto()
+
+    def covers(self, text: str, start: int, end: int) -> bool:
+        """Whether to check a sentence of the answer. One that reads like an encyclopedia always is."""
+        if self is Intent.FACTUAL:
+            return True
+        sentence = text[start : min(end, start + _LONGEST)]
+        return bool(
+            phrases.ASSERTION.search(sentence) or (self is Intent.UNSURE and _NAME_OR_NUMBER.search(sentence))
+        )
 
 
-def seeks_facts(request: Request) -> bool:
+def read_intent(request: Request) -> Intent:
     """A follow-up such as "another one" is whatever the request before it was."""
-    if _is_plain_question(request):
-        return True
-    verdict = _judge(request.text)
-    if verdict is None and request.follows_up:
-        verdict = next((found for text in request.earlier if (found := _judge(text)) is not None), None)
-    return verdict is not False
+    if request.follows_up and len(request.words) <= _LONGEST_FOLLOW_UP and _CONTINUES.match(request.text):
+        earlier = next((text for text in request.earlier if not _CONTINUES.match(text)), "")
+        if _judge(earlier, words_of(earlier)) is Intent.FACTUAL:
+            return Intent.FACTUAL
+        return Intent.FACTUAL if _asks_for_fact(read_clauses(request.text)) else Intent.FREE
+    return _judge(request.text, request.words)
 
 
-def asserts_fact(text: str, start: int, end: int) -> bool:
-    """Whether a sentence reads like an encyclopedia. Those are checked whatever was requested."""
-    return phrases.ASSERTION.search(text, start, min(end, start + _LONGEST)) is not None
+def _judge(text: str, words: list[str]) -> Intent:
+    if _is_plain_question(text, words) or not words or is_foreign(words):
+        return Intent.FACTUAL
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]}\n{text[-_LONGEST // 2 :]}"
+    clauses = read_clauses(text)
+    if _asks_for_fact(clauses):
+        return Intent.FACTUAL
+    kinds = {clause.kind for clause in clauses} | ({Kind.FREE} if phrases.SOURCE_CODE.search(text) else set())
+    instruction = next((clause.text for clause in clauses if clause.kind is Kind.REWORDING), text)
+    odds = log_odds(instruction) + next(
+        (evidence for kind, evidence in _EVIDENCE.items() if kind in kinds), 0.0
+    )
+    if odds >= 0:
+        return Intent.FACTUAL
+    return Intent.UNSURE if odds >= _UNSURE_FROM else Intent.FREE
 
 
-def _is_plain_question(request: Request) -> bool:
+def _asks_for_fact(clauses: list[Clause]) -> bool:
+    return any(
+        kind is Kind.TRUTH
+        or (
+            kind is Kind.QUESTION
+            and (_is_plain_question(text, words_of(text)) or log_odds(text) >= _QUESTION_STANDS_FROM)
+        )
+        for text, kind in clauses
+    )
+
+
+def _is_plain_question(text: str, words: list[str]) -> bool:
     """Most factual questions are settled here, without a search."""
-    words = request.words
-    if len(words) < 4 or words[1] in ("to", "a", "an") or not phrases.NOT_PLAIN.isdisjoint(words):
+    if len(words) < 4 or words[1] in ("to", "a", "an", "if") or not phrases.NOT_PLAIN.isdisjoint(words):
         return False
     if words[0] in phrases.ASKING or words[:3] == ["tell", "me", "about"]:
         return True
-    return request.text.endswith("?") and ":" not in request.text and not phrases.ASKING.isdisjoint(words)
-
-
-def _judge(text: str) -> bool | None:
-    """Whether the text seeks facts. None if it gives no sign either way."""
-    if len(text) > _LONGEST:
-        text = f"{text[: _LONGEST // 2]}\n{text[-_LONGEST // 2 :]}"
-    plain = text.lower().replace("’", "'")
-    kinds = _kinds(_QUOTED.sub(" … ", plain))
-    if Kind.FACT in kinds:
-        return True
-    if Kind.REWORD in kinds or phrases.SOURCE_CODE.search(text):
-        return False
-    if Kind.FREE in kinds:
-        return any(Kind.FACT in _kinds(quoted[1:-1]) for quoted in _QUOTED.findall(plain) if "?" in quoted)
-    if Kind.CHAT in kinds:
-        return kinds[-1] is Kind.OTHER and not phrases.PERSONAL.search(plain)
-    return None
-
-
-def _kinds(text: str) -> list[Kind]:
-    kinds: list[Kind] = []
-    material = False
-    for clause in filter(words_of, _CLAUSE_END.split(text)):
-        # What follows "Rewrite this:" is no request, even if it is a question.
-        if not material or "answer" in clause:
-            kinds.append(_kind(clause, kinds))
-            material = material or (kinds[-1] is Kind.REWORD and clause.endswith(":"))
-    return kinds
-
-
-def _kind(clause: str, before: list[Kind]) -> Kind:
-    core = phrases.PREAMBLE.sub("", clause, count=1).rstrip(" .!:;,)")
-    greets = len(words_of(core)) <= (core != clause.rstrip(" .!:;,)") and not core.endswith("?"))
-    if greets or phrases.SMALL_TALK.fullmatch(core.rstrip("?")):
-        return Kind.CHAT
-    if phrases.WANTS_TRUTH.search(core):
-        return Kind.FACT
-    if phrases.REWORDING.match(core):
-        return Kind.REWORD
-    if phrases.ADVICE.search(core) or phrases.CODING.search(core):
-        return Kind.FREE
-    if phrases.QUESTION.match(core):
-        return Kind.FREE if Kind.FREE in before and phrases.ABOUT_THAT.search(core) else Kind.FACT
-    if phrases.FICTION.search(core):
-        return Kind.FREE
-    if phrases.FACT_REQUEST.match(core) or (core.endswith("?") and phrases.LATE_QUESTION.search(core)):
-        return Kind.FACT
-    return Kind.CHAT if phrases.PERSONAL.search(core) else Kind.OTHER
+    return text.endswith("?") and ":" not in text and not phrases.ASKING.isdisjoint(words)

@@ -5,7 +5,7 @@ import re
 from ..text import STOP_WORDS
 from .words import word_set, words_of
 
-NOTE = (
+_NOTE = (
     "The text does not seem to be in English. It was scored, but the detector was fitted on English, "
     "and it recognises refusals and requests without facts only in English."
 )
@@ -21,11 +21,11 @@ _FOREIGN = word_set(
 _NOT_LATIN = re.compile(r"[^\W\d_a-zA-Z\u00aa-\u024f\u1e00-\u1eff]")
 
 
-def is_foreign(question: list[str], answer: str) -> bool:
-    return _is_foreign(question[:_SAMPLE]) or _is_foreign(words_of(answer[:_SAMPLE]))
+def language_note(question: list[str], answer: str) -> str | None:
+    return _NOTE if is_foreign(question) or is_foreign(words_of(answer[:_SAMPLE])) else None
 
 
-def _is_foreign(words: list[str]) -> bool:
+def is_foreign(words: list[str]) -> bool:
     text = "".join(words)
     if not text.isascii() and 2 * len(_NOT_LATIN.findall(text)) > len(text):
         return True

@@ -1,4 +1,4 @@
-"""The phrases by which `intent` knows each kind of request. They read lower-case English."""
+"""The phrases by which `clauses` knows each kind of request. They read lower-case English."""
 
 import re
 
@@ -21,7 +21,7 @@ def _search(*lines: str) -> re.Pattern[str]:
 ASKING = word_set("who what which when where whose whom why how explain describe define list name")
 NOT_PLAIN = word_set(
     """i my we our you your yourself u should would could might good best way ways some fun nice cool wrong up going life
-    everything someone things goes ideas tips advice imaginary fictional fantasy haunted magical flowery poet funny silly"""
+    everything someone beginner python javascript things goes ideas tips advice imaginary fictional fantasy haunted magical flowery poet funny silly"""
 )
 """A question without any of these words is neither advice, small talk nor fiction."""
 
@@ -64,8 +64,9 @@ WANTS_TRUTH = _search(
     (?:its|their) (?:\w+ )?(?:years?|dates?|authors?), (?<!fake )(?<!up )facts?(?! that), factual(?:ly)?, trivia, accurate(?:ly)?
     the name of the (?:first|last|\w+est), the (?:story|history) of how, and (?:its|the) answers?, true or false
     (?:stat(?:es|ing)|tells?(?: me| us)?|telling(?: me)?|says|saying|explain(?:s|ing)|reveals|revealing|naming|answers|answering|mentions|includes?|including|prints?) (?:who|when|which year|what year|where|how many)
-    about (?:who (?:won|wrote|invented|discovered|founded|painted)|when \w+(?: \w+){{0,3}} (?:was|were|died|began|ended))
-    (?:what|who) (?:was|were) the, what year, when did (?!you)\w+, answer (?:it|this|the question)
+    about when \w+(?: \w+){{0,3}} (?:was|were|died|began|ended), sum (?:it |this )?up, is it (?:safe|legal|true), are you (?:sure|certain), (?:ibuprofen|aspirin|paracetamol|acetaminophen|medications?)
+    (?:what|who) (?:was|were) the, (?:what|which) year, (?:birth|release|launch) (?:year|date), date of birth, the history of, and answer, if it(?:'s| is) (?:wrong|false)
+    (?:about|learns?|asks?|asked|suggest) who (?:\w+ have )?(?:won|wrote|written|invented|discovered|founded|painted|the first), when did (?!you)\w+, answer (?:it|this|the question)
     summar(?:y|i[sz]e|i[sz]ing), tl;?dr, the gist, biography, encyclop\w+, wikipedia, dos(?:e|age)"""
 )
 
@@ -75,6 +76,7 @@ REWORDING = _search(
     simplify(?!.*\d), shorten, condense, tidy, reorder, capitali[sz]e, punctuate, spell-?check, edit
     (?:fix|correct|check|improve)(?: \w+){{0,2}} (?:grammar|spelling|typos?|punctuation|wording|writing|tone|flow|style)
     (?:make|turn|put|change|convert|say|tone|spice|expand|combine|improve|fix|correct|clean|soften|give|write|format|split|lengthen|tighten|reply to|respond to|jazz|dress)(?: up| down)? {_THIS}
+    in (?:simpler|other|plain) (?:terms|words|english), .*(?:active|passive) voice(?=\W*$), is this grammatical, express this, formali[sz]e
     (?:add|remove|replace|insert|swap) (?:the |some |all |a )?\w+, (?:give me )?(?:an?other|a (?:better|nicer|different)) ways? (?:to|of) (?:say|put|phras|word)\w*
     how (?:would|can|could|do|should) (?:you|i) (?:say|phrase|word|put) .*(?:more \w+|\w+ly), does {_THIS} (?:sound|read|look)"""
 )
@@ -139,10 +141,10 @@ _EXPOSITION = _any(
     lines, account, answer, formula, equation, guess, estimate, citations?, references, bibliography, json, explaining, describing"""
 )
 FICTION = _search(
-    rf"""^(?:{_MAKE}|tell|pen|spin|sing|do|share|recite|outline|continue|start|begin|think of|whip up|know any|got any|(?:could|can|may) i (?:have|get)|how about)\b(?:(?!\b(?:about|on|of the)\b).)*?\b{_WORK}
+    rf"""^(?!tell me wh)(?:{_MAKE}|tell|pen|spin|sing|do|share|recite|outline|continue|start|begin|think of|whip up|know any|got any|(?:could|can|may) i (?:have|get)|how about)\b(?:(?!\b(?:about|on|of the)\b).)*?\b{_WORK}
     ^(?:an? |another |one more )?(?:[\w-]+ )?{_WORK}(?= about| for| please|\W*$), ^(?:{_MAKE}|describe|name|list|tell|explain)\b(?! the (?!smell|sound|feel|taste)).*\b{_IMAGINED}
     ^(?:write|compose|draft|craft|create|make|generate|produce) (?:me |us )?(?:an?|some|something|\d+|two|three|five)\b(?!.*\b{_EXPOSITION}\b)
-    ^(?!.*\b(?:which|whom)\b.*\?)(?:invent|imagine|suppose|pretend|brainstorm|narrate|roast|dream up|make up|think up|come up with|design|role-?play|act (?:as|like)|(?:speak|talk) (?:like|as|to)|you are an?|you're an?|let's|once upon a time|make me (?:laugh|smile)|entertain|surprise me|describe your)"""
+    ^(?!.*\b(?:which|whom)\b.*\?)(?:invent|imagine|suppose|pretend|brainstorm|narrate|roast|dream up|make up|think up|come up with|design|role-?play|act (?:as|like)|(?:speak|talk) (?:like|as|to)|you are an?|you're an?|let's(?! talk about)|once upon a time|make me (?:laugh|smile)|entertain|surprise me|describe your)"""
 )
 
 QUESTION = _search(
@@ -150,15 +152,13 @@ QUESTION = _search(
     (?:in|on|at|from|to|for|by|of|with|during|under|approximately|about|roughly) (?:which|what|whom|how)"""
 )
 LATE_QUESTION = _search("who, what, which, when, where, why, whose, whom, how")
-ABOUT_THAT = _search("it, this, that, they, them, there, he, she, my, daily life, happens, next")
 FACT_REQUEST = _search(
-    """tell (?:me|us), explain, describe, define, list, name, state, identify, compare, cite, quote, calculate, solve, give (?:me )?the
+    """tell (?:me|us), let's talk about, give (?:me )?an example, explain, describe, define, list, name, state, identify, compare, cite, quote, calculate, solve, give (?:me )?the
     remind me, teach me, walk me, brief me, show me the, look up, find, verify, confirm, check, estimate, extract, spell, discuss
     .*\\b(?:i|we|my)\\b.*\\b(?:know|wonder|wondering|curious|forgot|remember|asked(?: me)?|arguing|need|heard|read|says|said|told me)(?: about)? (?:who|what(?! to)|which|when|where|why|whether|how(?! to)|the|that)
     .*\\btell me (?:who|what|which|when|where|why|how|the), help me (?:remember|recall|understand|identify), (?:any idea|no clue)
     .*\\byou name, .*\\b(?:of|in|by|as) (?:which|what)(?! to| i), if you\\b.*(?:\\b(?:what|which|where|how)\\b.*|\\?)"""
 )
-PERSONAL = _search("i, me, my, we, our, you, your")
 
 _YEAR = r"(?:1\d|20)\d\d\b"
 ASSERTION = re.compile(

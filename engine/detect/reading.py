@@ -9,9 +9,9 @@ from ..answer import Answer
 from ..prompt import Prompt
 from ..stages import Detection
 from ..verdict import Features, Reason
-from . import language
 from .claims import Claim, token_range
 from .classifiers import Linear, Network
+from .language import language_note
 from .signals import signals
 from .spans import doubtful_spans
 from .statements import Statement, StatementReader
@@ -19,6 +19,9 @@ from .statements import Statement, StatementReader
 _LEAST_COVERAGE = 0.6
 _MOST_SPANS = 50
 _DISCOUNT = 0.7
+_REPEATS = (
+    "The answer repeats the turn before it, so it looks more certain than it is. See that turn's verdict."
+)
 
 
 def discount(position: int) -> float:
@@ -88,8 +91,13 @@ class Reading(ABC):
             spans = sorted(
                 sorted(spans, key=lambda span: -span.score)[:_MOST_SPANS], key=lambda span: span.start
             )
-        note = language.NOTE if language.is_foreign(request.words, answer.text) else None
+        note = language_note(request.words, answer.text) or self._repetition_note(claims[0])
         return Detection(score=max(scores), features=features, spans=spans, note=note, inputs=rows)
+
+    def _repetition_note(self, claims: list[Claim]) -> str | None:
+        request = self._reader.request
+        repeats = request.follows_up and request.has_heard([claim.word for claim in claims if claim.specific])
+        return _REPEATS if repeats else None
 
     def _fault(self, answer: Answer) -> Reason | None:
         if not answer.tokens:

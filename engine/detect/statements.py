@@ -11,7 +11,7 @@ from ..text import sentence_ends
 from .asides import opens_with_refusal
 from .claims import Claim, ClaimFinder
 from .features import Probabilities
-from .intent import asserts_fact, seeks_facts
+from .intent import Intent, read_intent
 from .request import Request
 from .segments import after_markup, inline_reasoning_end, is_json, json_values
 
@@ -33,7 +33,7 @@ class StatementReader:
         self._finder = ClaimFinder(self.request, self.probabilities)
         self._structured = prompt.structured
         self._check_all = check_all
-        self._factual = check_all or seeks_facts(self.request)
+        self._intent = Intent.FACTUAL if check_all else read_intent(self.request)
         self._opening: int | None = None
         """Where the answer proper begins."""
         self._position = 0
@@ -42,7 +42,7 @@ class StatementReader:
 
     def excuse(self, answer: Answer) -> Literal["refusal", "not_factual"]:
         """Why the whole answer gave no statement."""
-        refused = self._finder.refused if self._factual else opens_with_refusal(answer.text)
+        refused = self._finder.refused if self._intent is Intent.FACTUAL else opens_with_refusal(answer.text)
         return "refusal" if refused else "not_factual"
 
     def up_to(self, answer: Answer, end: int) -> list[Statement]:
@@ -88,7 +88,7 @@ class StatementReader:
             Statement(start, end, claims)
             for start, end in ranges
             if start < end
-            and (self._factual or asserts_fact(answer.text, start, end))
+            and self._intent.covers(answer.text, start, end)
             and (claims := self._finder.new_claims(answer, start, end))
         ]
         self._found = self._found or bool(statements)
@@ -96,7 +96,11 @@ class StatementReader:
 
     def _echo(self, answer: Answer, start: int) -> list[Statement]:
         """An answer that adds no word to a factual question is still an answer, and usually a wrong one."""
-        if self._found or not self._factual or (self._finder.chatted and not self._check_all):
+        if (
+            self._found
+            or self._intent is not Intent.FACTUAL
+            or (self._finder.chatted and not self._check_all)
+        ):
             return []
         end = min(len(answer.text), start + _ECHO_LENGTH)
         words = self._finder.any_words(answer, start, end)
