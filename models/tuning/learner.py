@@ -70,7 +70,8 @@ class Learner(nn.Module):
                 rows[index].append(row)
             chosen = logits.argmax(-1)
             going = torch.isin(chosen, self._stops(), invert=True).nonzero()[:, 0]
-            cache.batch_select_indices(going)
+            if len(going) < len(running):
+                cache.batch_select_indices(going)
             running, tokens = running[going], chosen[going, None]
             mask = nn.functional.pad(mask[going], (0, 1), value=1)
         stacked = [torch.stack(row) for row in rows]
