@@ -26,6 +26,8 @@ class Claim(Struct, gc=False):
     """Of the whole word."""
     opening: Token
     """The word's first token, where the model chose between it and its rivals."""
+    position: int
+    """Of that token in the answer."""
     tokens: int
 
 
@@ -76,7 +78,7 @@ class ClaimFinder:
     def _claim(self, answer: AlignedText, start: int, end: int, word: str, specific: bool) -> Claim:
         first, last = bisect_right(answer.ends, start), bisect_left(answer.starts, end)
         if first >= last:
-            return Claim(start, end, word, specific, _UNKNOWN.logprob, _UNKNOWN, 1)
+            return Claim(start, end, word, specific, _UNKNOWN.logprob, _UNKNOWN, 0, 1)
         logprob, opening = sum(self._logprobs[first:last]), answer.tokens[first]
         if self._reasoning and (offset := self._thought.get(word)) is not None:
             tokens = self._reasoning.tokens[slice(*token_range(self._reasoning, offset, offset + len(word)))]
@@ -84,7 +86,7 @@ class ClaimFinder:
                 logprob, opening = earlier, tokens[0]
         if logprob < LEAST_LOGPROB:
             logprob = LEAST_LOGPROB
-        return Claim(start, end, word, specific, logprob, opening, last - first)
+        return Claim(start, end, word, specific, logprob, opening, first, last - first)
 
     def _without_asides(self, text: str, start: int, end: int, claims: list[Claim]) -> list[Claim]:
         """Names and numbers count even within an aside, so that no opening phrase can hide them."""

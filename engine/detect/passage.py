@@ -5,7 +5,7 @@ from itertools import islice
 
 _STEM = 5
 _PLACES = 16
-_NEAR, _AROUND = 65, 160
+_NEAR = 65
 # Past this many characters searched, a very long answer to a very long prompt is scored without its passage.
 _SEARCH_LIMIT = 50_000_000
 
@@ -23,18 +23,14 @@ class Passage:
 
     def is_about(self, anchors: set[str]) -> bool:
         """A long system prompt is rarely the source of an answer."""
-        return self._searched < _SEARCH_LIMIT and self.share_of(anchors) > 0.5
+        if self._searched > _SEARCH_LIMIT:
+            return False
+        return 2 * sum(next(self._places(stem), None) is not None for stem in anchors) > len(anchors)
 
-    def share_of(self, wanted: set[str]) -> float:
-        return sum(next(self._places(stem), None) is not None for stem in wanted) / max(1, len(wanted))
-
-    def closeness(self, claimed: set[str], anchors: set[str]) -> tuple[float, float]:
-        """The largest share of `anchors` within a few words of a claim, and within about a sentence."""
+    def closeness(self, claimed: set[str], anchors: set[str]) -> float:
+        """The largest share of `anchors` that lie within a few words of a claim."""
         places = [place for stem in claimed for place in islice(self._places(stem), _PLACES)]
-        return self._best_share(places, anchors, _NEAR), self._best_share(places, anchors, _AROUND)
-
-    def _best_share(self, places: list[int], anchors: set[str], reach: int) -> float:
-        windows = (self._text[max(0, place - reach) : place + reach + _STEM] for place in places)
+        windows = (self._text[max(0, place - _NEAR) : place + _STEM + _NEAR] for place in places)
         return max((sum(map(window.__contains__, anchors)) for window in windows), default=0) / len(anchors)
 
     def _places(self, stem: str) -> Iterator[int]:

@@ -1,7 +1,6 @@
 """What the default detector measures in one statement."""
 
 import math
-from itertools import islice
 
 from ..answer import Answer, Token
 from .claims import LEAST_LOGPROB, Claim, token_range
@@ -10,75 +9,79 @@ from .passage import stems
 from .request import Request
 from .statements import Statement
 
-NAMES = (
-    "mtp",
-    "avgtp",
-    "mdvtp",
-    "mmdvp",
-    "echo",
+_OF_TOKENS = (
+    *("mtp", "avgtp", "mdvtp", "mmdvp"),
+    "mmdvp after the first token",
+    "mean log of the highest probability",
+    "mean of the highest probability",
+)
+_OF_CLAIMS = (
     "least word probability",
-    "least word log-probability",
     "certainty of the least word",
     "first word probability",
-    "first key word probability",
-    "mean key word log-probability",
-    "key word length",
     "least probability of finishing a word",
     "tokens of the longest fluent word",
-    "mass beyond the two likeliest tokens",
-    "names in the question",
-    "no name or number where one was asked for",
+    "mass beyond a word and its rival",
+)
+_OF_KEY_WORDS = (
+    "first key phrase probability",
+    "probability of the token before it",
+    "mean key word log-probability",
+    "key word length",
+    "has a number",
+)
+_OF_REQUEST = ("echo", "names in the question", "no name or number where one was asked for")
+_OF_PASSAGE = (
     "from a passage",
     "least word probability, from a passage",
     "echo, from a passage",
-    "share of words in the passage",
     "question beside the claim in the passage",
-    "question around the claim in the passage",
 )
+NAMES = (*_OF_TOKENS, *_OF_CLAIMS, *_OF_KEY_WORDS, *_OF_REQUEST, *_OF_PASSAGE)
+
+DIRECTIONS = {"mtp": -1, "avgtp": -1, "mdvtp": 1} | dict.fromkeys(_OF_CLAIMS[:4] + _OF_KEY_WORDS[:3], -1)
+"""The sign that a weight must have, so that choosing a less likely token never makes an answer safer."""
 
 _FLUENT = -0.1
+_TYPICAL_TOKEN = 0.7
+_LEAST = math.exp(LEAST_LOGPROB)
 _LONGEST_WORD = 12
+_MOST_NAMES = 8
 _MOST_ANCHORS = 12
-_CLOSED_BOOK = (0.0,) * 6
+_CLOSED_BOOK = (0.0,) * len(_OF_PASSAGE)
 # An echo claims nothing, so the classifier sees one middling word in place of its claims.
-_NO_CLAIMS = [Claim(0, 0, "none", False, -1.0, Token("", -1.0), 1)]
+_NO_CLAIMS = [Claim(0, 4, "none", False, -1.0, Token("", -1.0), 0, 1)]
 
 
 def signals(
     statement: Statement, answer: Answer, probabilities: Probabilities, request: Request, *, leads: bool
 ) -> list[float]:
     """One value for each of `NAMES`. The statement that `leads` is the one that answers the question."""
-    first, last = token_range(answer, statement.start, statement.end)
-    four = probabilities.features(first, last) if first < last else probabilities.features()
     claims = _NO_CLAIMS if statement.echo else statement.claims
     specific = [claim for claim in claims if claim.specific]
-    least = min([claim.logprob for claim in claims])
-    least_probability = math.exp(least)
+    least = math.exp(min([claim.logprob for claim in claims]))
     return [
-        four.mtp,
-        four.avgtp,
-        four.mdvtp,
-        four.mmdvp,
-        float(statement.echo),
-        least_probability,
+        *_of_tokens(probabilities, *token_range(answer, statement.start, statement.end)),
         least,
-        -math.log(1.005 - least_probability),
+        -math.log(1.005 - least),
         math.exp(claims[0].logprob),
-        *_key_words(specific or claims),
         *_hesitation(claims),
-        math.log1p(request.names),
+        *_of_key_words(specific or claims, probabilities),
+        float(statement.echo),
+        math.log1p(min(request.names, _MOST_NAMES)),
         float(leads and not specific and request.wants_specific),
-        *(_reading(statement, least_probability, request, leads) if request.passage else _CLOSED_BOOK),
+        *_of_passage(statement, least, request, leads),
     ]
 
 
-def _key_words(words: list[Claim]) -> tuple[float, float, float]:
-    """The key words are the names and numbers, if there are any. Short ones are more often guesses."""
-    logprob = length = 0.0
-    for claim in words:
-        logprob += claim.logprob
-        length += claim.end - claim.start
-    return math.exp(words[0].logprob), logprob / len(words), min(length / len(words), _LONGEST_WORD)
+def _of_tokens(probabilities: Probabilities, first: int, last: int) -> tuple[float, ...]:
+    """The first token mostly chooses a wording, so `mmdvp` is also taken without it."""
+    if first >= last:
+        first, last = 0, len(probabilities.own)
+    four, best = probabilities.features(first, last), probabilities.best[first:last]
+    logs = map(math.log, best) if four.mmdvp > _LEAST else (math.log(max(p, _LEAST)) for p in best)
+    later = min(best[1:] or best)
+    return four.mtp, four.avgtp, four.mdvtp, four.mmdvp, later, sum(logs) / len(best), sum(best) / len(best)
 
 
 def _hesitation(claims: list[Claim]) -> tuple[float, float, float]:
@@ -89,14 +92,14 @@ def _hesitation(claims: list[Claim]) -> tuple[float, float, float]:
         rest = claim.logprob - opening
         if rest < finishing:
             finishing = rest
-        if rest > _FLUENT and claim.tokens > fluent and claim.word.isalpha():
+        if _FLUENT < rest <= -_FLUENT and claim.tokens > fluent and claim.word.isalpha():
             fluent = claim.tokens
-        if opening < 0 and math.exp(opening) < listed and (mass := _two_likeliest(claim.opening)) < listed:
+        if opening < 0 and math.exp(opening) < listed and (mass := _with_rival(claim.opening)) < listed:
             listed = mass
-    return math.exp(max(finishing, LEAST_LOGPROB)), math.sqrt(fluent - 1), 1 - listed
+    return math.exp(finishing), math.sqrt(min(fluent, _LONGEST_WORD // 2) - 1), 1 - listed
 
 
-def _two_likeliest(token: Token) -> float:
+def _with_rival(token: Token) -> float:
     """The mass of the token and its strongest rival, which any two or more alternatives reveal."""
     own, rival, met_own = token.logprob, -math.inf, False
     for alternative in token.alternatives:
@@ -106,21 +109,37 @@ def _two_likeliest(token: Token) -> float:
             rival = alternative.logprob
     p = math.exp(own)
     if rival == -math.inf:
-        return p + min(p / 2, (1 - p) / 2.5)  # What the rival typically has.
+        return p + min(p / 2, (1 - p) / 2.5)  # About what a rival usually has.
     return min(1.0, p + math.exp(rival))
 
 
-def _reading(statement: Statement, least: float, request: Request, leads: bool) -> tuple[float, ...]:
+def _of_key_words(words: list[Claim], probabilities: Probabilities) -> tuple[float, ...]:
+    """The key words are the names and numbers, if there are any. Short ones are more often guesses."""
+    first = words[0]
+    logprob = length = phrase = 0.0
+    phrase_end, has_number = first.start, False
+    for claim in words:
+        logprob += claim.logprob
+        length += claim.end - claim.start
+        has_number = has_number or claim.word.isdigit()
+        if claim.start <= phrase_end + 1:
+            phrase, phrase_end = phrase + claim.logprob, claim.end
+    before = probabilities.own[first.position - 1] if first.position else _TYPICAL_TOKEN
+    count = len(words)
+    return math.exp(phrase), before, logprob / count, min(length / count, _LONGEST_WORD), float(has_number)
+
+
+def _of_passage(statement: Statement, least: float, request: Request, leads: bool) -> tuple[float, ...]:
     """A copied word looks certain, so what counts is whether it was copied from the right place.
 
     The anchors that mark that place are the question's words, or else the statement's other words.
     """
-    words = [claim.word for claim in statement.claims]
-    anchors = request.topic if leads and request.topic else words[1:] or words
-    anchors = stems(islice(anchors, _MOST_ANCHORS))
-    if not request.passage or not request.passage.is_about(anchors):
+    if request.passage is None:
+        return _CLOSED_BOOK
+    words = [claim.word for claim in statement.claims[: _MOST_ANCHORS + 1]]
+    anchors = stems(request.topic[:_MOST_ANCHORS] if leads and request.topic else words[1:] or words)
+    if not request.passage.is_about(anchors):
         return _CLOSED_BOOK
     if statement.echo:
-        return 1.0, least, 1.0, 0.0, 0.0, 0.0
-    found = request.passage.share_of(stems(words[:_MOST_ANCHORS]))
-    return 1.0, least, 0.0, found, *request.passage.closeness(stems(words[:2]), anchors)
+        return 1.0, least, 1.0, 0.0
+    return 1.0, least, 0.0, request.passage.closeness(stems(words[:2]), anchors)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...engine.detect import TokenDetector
+from ...engine.detect import TokenDetector, signals
 from ...engine.detect.classifiers import Linear
 from .examples import Example, Table
 from .linear import fit_linear
@@ -19,7 +19,10 @@ def fit(
     """`base` with a new classifier of the same kind, which stays near the old one if `adapt`."""
     table = Table(examples, base.width)
     if isinstance(base.classifier, Linear):
-        return replace(base, classifier=fit_linear(table, base.classifier if adapt else None))
+        if adapt:
+            return replace(base, classifier=fit_linear(table, base.classifier))
+        signs = [signals.DIRECTIONS.get(name, 0) for name in signals.NAMES] if base.inputs == "claims" else ()
+        return replace(base, classifier=fit_linear(table, None, signs))
     from .network import fit_network  # scikit-learn takes a second to import.
 
     return replace(base, classifier=fit_network(table, base.classifier if adapt else None, seed))

@@ -1,5 +1,7 @@
 """Logistic regression in which an answer's log-odds are those of its riskiest statement."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
@@ -12,9 +14,10 @@ _SHRINK = 10.0
 _STAY_NEAR = 40.0
 _KEEP_SCALE = 2.0
 _LEAST_SPREAD = 0.05
+Bounds = list[tuple[int | None, int | None]]
 
 
-def fit_linear(table: Table, prior: Linear | None) -> Linear:
+def fit_linear(table: Table, prior: Linear | None, signs: Sequence[int] = ()) -> Linear:
     """With a `prior`, its bias and scale are fitted freely, and each weight only as far as the data insist."""
     centre, spread = table.rows.mean(axis=0), np.maximum(table.rows.std(axis=0), _LEAST_SPREAD)
     known = np.array(prior.weights) if prior else np.zeros(len(centre))
@@ -22,12 +25,16 @@ def fit_linear(table: Table, prior: Linear | None) -> Linear:
     offsets = centred @ known
     design = np.column_stack([centred / spread, offsets, np.ones(len(centred))])
     penalties = np.array([*[_STAY_NEAR if prior else _SHRINK] * len(centre), _KEEP_SCALE, 0.0])
-    *changes, rescale, bias = _minimise(table, design, offsets - table.discounts, penalties)
+    bounds = [(0, None) if sign > 0 else (None, 0) if sign else (None, None) for sign in signs]
+    bounds += [(None, None)] * (design.shape[1] - len(bounds))
+    *changes, rescale, bias = _minimise(table, design, offsets - table.discounts, penalties, bounds)
     weights = known * (1 + rescale) + np.array(changes) / spread
     return Linear(tuple(round(float(w), 6) for w in weights), round(float(bias - weights @ centre), 6))
 
 
-def _minimise(table: Table, design: np.ndarray, offsets: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+def _minimise(
+    table: Table, design: np.ndarray, offsets: np.ndarray, penalties: np.ndarray, bounds: Bounds
+) -> np.ndarray:
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         logits = design @ parameters + offsets
         highest = np.maximum.reduceat(logits, table.starts)
@@ -39,4 +46,4 @@ def _minimise(table: Table, design: np.ndarray, offsets: np.ndarray, penalties: 
         gradient = (decides * np.repeat(errors, table.sizes)) @ design
         return value + penalties @ parameters**2 / 2, gradient + penalties * parameters
 
-    return minimize(loss, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B").x
+    return minimize(loss, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds).x
