@@ -38,13 +38,17 @@ async def served_names(upstream: Upstream) -> list[str]:
     except BackendFault as fault:
         raise BackendError(f"{fault} Is it running at {upstream.url}?") from None
     except Refused as refusal:
-        advice = "Set --upstream-key." if refusal.status in (401, 403) else "Is that an OpenAI-compatible server?"
+        advice = (
+            "Set --upstream-key." if refusal.status in (401, 403) else "Is that an OpenAI-compatible server?"
+        )
         raise BackendError(f"{upstream.url}/v1/models answered {refusal.status}. {advice}") from None
 
 
 def choose_model(settings: Settings, served: list[str]) -> str:
     if settings.model and served and settings.model not in served:
-        raise ComeAgainError(f"The backend has no model {settings.model!r}. It serves {', '.join(served[:10])}.")
+        raise ComeAgainError(
+            f"The backend has no model {settings.model!r}. It serves {', '.join(served[:10])}."
+        )
     if not (settings.model or served):
         raise ComeAgainError("The backend lists no models. Name one with --model.")
     return settings.model or served[0]

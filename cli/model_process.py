@@ -1,4 +1,4 @@
-"""One child process holds the stages' models for all the workers, and keeps their work off the event loops."""
+"""One child process holds the stages' models for all workers, and keeps their work off the event loops."""
 
 import asyncio
 import importlib

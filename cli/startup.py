@@ -42,7 +42,7 @@ class Plan:
         return settings.model_copy(update={"upstream": self.upstream, "reprompt": mode, "evidence": checked})
 
     def policies(self, settings: Settings) -> Policies:
-        """Raises if a detector cannot be loaded, or if `block` would rest on a threshold chosen for another model."""
+        """Raises if a detector cannot be loaded, or if `block` would use another model's threshold."""
         policies = Policies(self.complete(settings))
         for model in (*self.served, *policies.by_model):
             if policies.of(model).blocks_blindly(model):
@@ -119,7 +119,8 @@ def _describe_detectors(plan: Plan, policies: Policies) -> Iterator[str]:
     for model in plan.served[:5] or ["any model"]:
         policy = policies.of(model)
         detector = policy.detector
-        yield f"Detector for {model}: {detector.name}, {policy.action} from {policy.limit(detector.threshold):.2f}."
+        threshold = policy.limit(detector.threshold)
+        yield f"Detector for {model}: {detector.name}. Action: {policy.action}, from {threshold:.2f}."
         if not detector.fitted_on(model):
             yield (
                 "  It was fitted on another model, so its scores rank answers but are not probabilities. "

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from ..engine.pipeline import Stages
+from ..engine.sealed_cache import SealedCache
 from ..proxy.app import App
 from .model_process import StageHost
 from .reloading import reloading
@@ -18,7 +19,7 @@ def build_app(plan: Plan, source: SettingsSource | None = None) -> App:
     given, host = plan.given, plan.host or StageHost(plan.given)
     app = App(plan.complete(given))
     services = app.services
-    shared_cache = services.store.cache if services.store else None
+    shared_cache = SealedCache(services.store.cache) if services.store and services.store.cache else None
     verifier = evidence.build(given, partial(host.run, "evidence"))
     services.stages = Stages(
         reprompt.build(given, partial(host.run, "reprompt"), shared_cache) if plan.can_reprompt else None,

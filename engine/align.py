@@ -181,7 +181,7 @@ def _foreign_length(text: str, position: int, until: str) -> int:
 
 
 def _decoded(tokens: Sequence[Token]) -> list[str]:
-    """Token texts with escaped bytes and vocabulary markers turned into the characters that they stand for."""
+    """Token texts, with escaped bytes and vocabulary markers turned into their characters."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     pieces = []
     for token in tokens:

@@ -42,7 +42,9 @@ class Gate:
         start = self.cleared_text
         if ends := sentence_ends(self._pending, searched):
             self._answer.text = self._answer.text[:start] + self._pending
-            self._shut = self._must_hold_whole(draft) or not all(self._clears(start + end, draft) for end in ends)
+            self._shut = self._must_hold_whole(draft) or not all(
+                self._clears(start + end, draft) for end in ends
+            )
             self._pending = self._pending[ends[-1] :]
 
     def _must_hold_whole(self, draft: Draft) -> bool:

@@ -12,7 +12,7 @@ class Access:
         self._owners = {_digest(key.get_secret_value().strip().encode()) for key in settings.api_keys}
 
     def owner_of(self, client: Client) -> str:
-        """A digest of the client's key. Comparing digests also keeps the comparison's timing from telling anything."""
+        """A digest of the client's key. The time that comparing digests takes says nothing about a key."""
         scheme, _, key = (client.header(b"authorization") or b"").partition(b" ")
         owner = _digest(key.strip()) if scheme.lower() == b"bearer" and key.strip() else ""
         if self._owners and owner not in self._owners:

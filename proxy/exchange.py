@@ -78,20 +78,19 @@ class Exchange:
         return await self._send(dialect, dialect.body)
 
     def answered_by(self, model: str) -> None:
-        """A request may name an alias, or no model at all, and still gets the policy of the one that answers."""
+        """A request that names an alias, or no model, still gets the policy of the one that answers."""
         pipeline = self.pipeline
         if model and model != pipeline.model:
             if model in self._policies.by_model and pipeline.model not in self._policies.by_model:
                 pipeline.policy = self._policy_of(model)
             pipeline.model = model
         client_chose = self._options is not None and self._options.action == "block"
-        if client_chose and self._policies.of(pipeline.model).action != "block":
-            if pipeline.policy.blocks_blindly(pipeline.model):
-                message = "The detector was not fitted on this model, so block needs comeagain.threshold."
-                raise ApiError(400, message, code="threshold_needed", param="comeagain.threshold")
+        if client_chose and pipeline.policy.blocks_blindly(pipeline.model):
+            message = "The detector was not fitted on this model, so block needs comeagain.threshold."
+            raise ApiError(400, message, code="threshold_needed", param="comeagain.threshold")
 
     async def conclude(self, draft: Draft, choice: int, released: int | None = None) -> Result:
-        """Judge one choice, ask again if it is flagged, and act. `released` is None unless text has streamed."""
+        """Judge one choice, ask again if it is flagged, and act. `released` counts text already streamed."""
         pipeline = self.pipeline
         prompt = pipeline.turn.prompt
         prompt = self.dialect.prompt(prompt.context, choice) if choice else prompt

@@ -46,7 +46,7 @@ async def forward(services: Services, client: Client, body: bytes) -> None:
 
 
 async def _cleared_verdict(services: Services, client: Client, response_id: str) -> Verdict | None:
-    """The backend stores an answer as it wrote it. Under `block`, it is served only if it is known to have passed."""
+    """The backend stores an answer as written, so under `block` it must be known to have passed."""
     entry = await services.store.get(client.owner, response_id) if services.store else None
     if entry and entry.verdict.released is not None:
         raise ApiError(403, "This response was blocked, so it cannot be retrieved.", code="blocked_response")

@@ -8,7 +8,7 @@ from .settings import ModelSettings, Settings
 
 
 class Policies:
-    """Never changed once built. A reload builds another, and requests under way keep the one they began with."""
+    """Never changed. A reload builds another, and requests under way keep the one they began with."""
 
     def __init__(self, settings: Settings) -> None:
         load = cache(load_detector)

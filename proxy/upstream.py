@@ -12,7 +12,7 @@ from .settings import Settings
 
 Headers = list[tuple[bytes, bytes]]
 
-_CONNECT_TIMEOUT = 5.0
+_CONNECT_TIMEOUT = 10.0
 _RECONNECT_DELAYS = (0.05, 0.25)
 # Shorter than the five seconds after which vLLM closes an idle connection, so that we never send on
 # one that is closing. A request that may have arrived is not safe to send again.
@@ -27,7 +27,7 @@ _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server", b"etag", b"access-control-all
 
 
 class Reply:
-    """A response whose body is still to be read. Leaving it early drops the connection, which stops generation."""
+    """A response still to be read. Leaving it early drops the connection, which stops the generation."""
 
     def __init__(self, response: aiohttp.ClientResponse, settings: Settings) -> None:
         self._response = response

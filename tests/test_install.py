@@ -40,12 +40,18 @@ def test_the_base_package_scores_a_remote_backend_without_torch(installed):
     with scripted_backend() as backend:
         backend.script = answering(GUESS)
         for detector in ("four-feature", "four-feature-net"):
-            with serve_process("--upstream", backend.url, "--detector", detector, command=[comeagain]) as proxy:
+            with serve_process(
+                "--upstream", backend.url, "--detector", detector, command=[comeagain]
+            ) as proxy:
                 assert ask(proxy).verdict["detector"] == detector
         with serve_process("--upstream", backend.url, command=[comeagain]) as proxy:
             assert ask(proxy).verdict["flagged"] is True
-            assert ask(proxy, comeagain={"context": "Paris is the capital of France."}).verdict["evidence"]["label"]
-            assert '".[reprompt]"' in ask(proxy, comeagain={"reprompt": "always"}).verdict["reprompt"]["reason"]
+            assert ask(proxy, comeagain={"context": "Paris is the capital of France."}).verdict["evidence"][
+                "label"
+            ]
+            assert (
+                '".[reprompt]"' in ask(proxy, comeagain={"reprompt": "always"}).verdict["reprompt"]["reason"]
+            )
             assert proxy.get("/").is_success
         refused = run(comeagain, "serve", "--port", 0, "--upstream", backend.url, "--reprompt", "always")
     assert '".[reprompt]"' in refused.stderr and "Traceback" not in refused.stderr

@@ -17,14 +17,27 @@ QUESTIONS = [
 
 def test_a_prompt_is_paraphrased_and_paused_and_its_answer_scored(vllm_url):
     def tokens(text):
-        return httpx.post(f"{vllm_url}/tokenize", json={"prompt": text, "return_token_strs": True}).json()["token_strs"]
+        return httpx.post(f"{vllm_url}/tokenize", json={"prompt": text, "return_token_strs": True}).json()[
+            "token_strs"
+        ]
 
     model = httpx.get(f"{vllm_url}/v1/models").json()["data"][0]["id"]
-    flags = ("--upstream", vllm_url, "--reprompt", "always", "--reprompt-deadline", 240, "--detector", "four-feature")
+    flags = (
+        "--upstream",
+        vllm_url,
+        "--reprompt",
+        "always",
+        "--reprompt-deadline",
+        240,
+        "--detector",
+        "four-feature",
+    )
     with serve_process(*flags) as proxy:
         for asked, question in enumerate(QUESTIONS * 2, 1):
             messages = [{"role": "user", "content": question}]
-            completion = proxy.sdk.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=24)
+            completion = proxy.sdk.chat.completions.create(
+                model=model, messages=messages, temperature=0, max_tokens=24
+            )
             verdict, report = completion.hallucination, completion.hallucination["reprompt"]
             assert tokens(report["prompt"]).count("[PAUSE]") == report["pauses"] > 0
             assert "PAUSE" not in completion.choices[0].message.content

@@ -145,9 +145,9 @@ def choices_of(payload: Json, required: bool = False) -> list[Json]:
     choices: Any = payload.get("choices")
     if not choices and not required:
         return []
-    if isinstance(choices, list) and choices and isinstance(choices[0], dict):
-        if len(choices) == 1 or all(isinstance(choice, dict) for choice in choices):
-            return choices
+    listed = isinstance(choices, list) and choices and isinstance(choices[0], dict)
+    if listed and (len(choices) == 1 or all(isinstance(choice, dict) for choice in choices)):
+        return choices
     raise bad_response("a response without a list of choices")
 
 

@@ -32,7 +32,7 @@ class ResponsesStream(StreamDialect):
         self._in_reasoning = False
         self._last_delta: Json = {}
         self._closing: list[Event] = []
-        """The events that close a text. They wait for the next event, in case a notice must go before them."""
+        """The events that close a text. They wait, in case a notice must go before them."""
         self._sent = _SentOutput()
         self._sequence = 0
 
@@ -192,7 +192,7 @@ class _SentOutput:
             self.items.append(payload.get("item") or {})
 
     def finish_with(self, text: str) -> Iterator[Json]:
-        """The events that add `text` and close all that is open. `items` is complete once they are written."""
+        """The events that add `text` and close all that is open. Writing them completes `items`."""
         index, item = len(self.items), self._open_item
         if item is not None and item.get("type") != "message":
             yield {"type": "response.output_item.done", "output_index": index, "item": item}

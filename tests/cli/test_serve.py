@@ -84,7 +84,11 @@ def test_the_policy_follows_its_file_and_a_bad_file_keeps_the_old_one(backend, t
         config.write_text('detector = "missing.json"')
         wait_until(lambda: proxy.metric("reloads_total", result="failed"))
         assert ask(proxy).verdict["detector"] == "four-feature"
-        assert any("missing.json" in json.loads(line)["message"] for line in proxy.log().splitlines() if line[0] == "{")
+        assert any(
+            "missing.json" in json.loads(line)["message"]
+            for line in proxy.log().splitlines()
+            if line[0] == "{"
+        )
 
 
 def test_the_embedded_model_answers_with_a_verdict_and_every_child_dies_with_its_parent():

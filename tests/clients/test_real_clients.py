@@ -58,7 +58,9 @@ def test_openai_python_parse_survives_a_warning(proxy, chat):
         city: str
 
     options = {"comeagain": {"action": "warn", "threshold": 0}}
-    completion = proxy.sdk.chat.completions.parse(**chat | {"max_tokens": 48}, response_format=Capital, extra_body=options)
+    completion = proxy.sdk.chat.completions.parse(
+        **chat | {"max_tokens": 48}, response_format=Capital, extra_body=options
+    )
     assert_scored(completion.choices[0].message.parsed.city, completion.hallucination)
     assert completion.hallucination["flagged"] is True
 
@@ -71,10 +73,17 @@ def test_openai_python_choices_stop_strings_and_own_logprobs(proxy, chat):
 
 
 def test_openai_python_tool_call(proxy, chat):
-    city = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"], "additionalProperties": False}
+    city = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Rome"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
     tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
     choice = {"type": "function", "function": {"name": "weather"}}
-    completion = proxy.sdk.chat.completions.create(**chat | {"max_tokens": 48}, tools=tools, tool_choice=choice)
+    completion = proxy.sdk.chat.completions.create(
+        **chat | {"max_tokens": 48}, tools=tools, tool_choice=choice
+    )
     assert completion.choices[0].message.tool_calls[0].function.name == "weather"
     assert completion.hallucination["reason"] == "tool_call"
 
@@ -92,7 +101,9 @@ def test_openai_python_responses_are_scored_retrieved_and_warned_about(proxy, mo
     response = proxy.sdk.responses.create(**request, store=True)
     assert_scored(response.output_text, response.hallucination)
     assert proxy.sdk.responses.retrieve(response.id).hallucination["score"] == response.hallucination["score"]
-    with proxy.sdk.responses.stream(**request, extra_body={"comeagain": {"action": "warn", "threshold": 0}}) as stream:
+    with proxy.sdk.responses.stream(
+        **request, extra_body={"comeagain": {"action": "warn", "threshold": 0}}
+    ) as stream:
         final = list(stream)[-1].response
     assert_scored(final.output_text, final.hallucination)
     assert final.output_text.endswith(NOTICE)

@@ -20,14 +20,18 @@ def backend(shared_backend):
 
 
 def _settings(backend, **settings):
-    return Settings(**{"upstream": backend.url, "store": ":memory:", "access_log": False, "threshold": 0.5, **settings})
+    return Settings(
+        **{"upstream": backend.url, "store": ":memory:", "access_log": False, "threshold": 0.5, **settings}
+    )
 
 
 @pytest.fixture
 def start(backend):
     """Starts a proxy in front of `backend`, with the given settings and stages."""
     with ExitStack() as running:
-        yield lambda stages=None, **given: running.enter_context(serving(_settings(backend, **given), **stages or {}))
+        yield lambda stages=None, **given: running.enter_context(
+            serving(_settings(backend, **given), **stages or {})
+        )
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,9 @@ GUARDED = sorted(path.stem for path in WIRE.glob("*.json") if recording(path.ste
 
 def replaying(exchange):
     headers = {"content-type": exchange["content_type"]}
-    return lambda body: web.Response(status=exchange["status"], body=exchange["body"].encode(), headers=headers)
+    return lambda body: web.Response(
+        status=exchange["status"], body=exchange["body"].encode(), headers=headers
+    )
 
 
 def parsed(text):
@@ -43,16 +45,24 @@ def test_a_response_is_the_backends_own_plus_the_verdict(proxy, backend, name):
     assert reply.text.count("[DONE]") == exchange["body"].count("[DONE]")
 
 
-@pytest.mark.parametrize("name", [name for name in GUARDED if f"{name}.stream" in GUARDED and "n2" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in GUARDED if f"{name}.stream" in GUARDED and "n2" not in name]
+)
 def test_a_stream_gets_the_verdict_of_the_whole_response(proxy, backend, name):
     verdicts = []
     for exchange in (recording(name), recording(f"{name}.stream")):
         backend.script = replaying(exchange)
-        events = [event.get("response", event) for event in parsed(proxy.post(exchange["path"], json=exchange["request"]).text)]
+        events = [
+            event.get("response", event)
+            for event in parsed(proxy.post(exchange["path"], json=exchange["request"]).text)
+        ]
         verdicts += [event["hallucination"] for event in events if "hallucination" in event]
     whole, streamed = verdicts
     assert streamed == whole
-    assert comeagain.proxy.score(recording(name)["request"], json.loads(recording(name)["body"]), threshold=0.5) == whole
+    assert (
+        comeagain.proxy.score(recording(name)["request"], json.loads(recording(name)["body"]), threshold=0.5)
+        == whole
+    )
 
 
 @every_api
@@ -62,7 +72,9 @@ def test_logprobs_are_asked_for_and_stripped(proxy, backend, api, stream):
     received = ask(proxy, api, stream)
     assert received.verdict["flagged"] is True
     assert '"logprob"' not in received.raw and "token_logprobs" not in received.raw
-    assert "Zorblat" in "".join(received.text[span["start"] : span["end"]] for span in received.verdict["spans"])
+    assert "Zorblat" in "".join(
+        received.text[span["start"] : span["end"]] for span in received.verdict["spans"]
+    )
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 5])
@@ -79,7 +91,10 @@ def test_legacy_alternatives_are_cut_to_the_best_and_the_sampled(proxy, backend)
 
 
 def test_tools_images_and_unknown_fields_reach_the_backend(proxy, backend):
-    content = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, {"type": "text", "text": QUESTION}]
+    content = [
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+        {"type": "text", "text": QUESTION},
+    ]
     body = request_body(tools=[{"type": "function", "function": {"name": "f"}}], novel={"a": [1.5, None]})
     body["messages"] = [{"role": "user", "content": content, "name": "ann"}]
     proxy.post(CHAT, json=body | {"comeagain": {"action": "warn"}})
@@ -121,7 +136,12 @@ def test_a_whole_response_has_the_verdict_in_headers_and_a_fresh_length(proxy, b
 def test_each_choice_has_a_verdict_and_the_top_level_the_riskiest(proxy, backend, stream):
     backend.script = lambda body: chat(body, GUESS, SURE)
     events = parsed(proxy.post(CHAT, json=request_body(stream=stream, n=2)).text)
-    own = [choice["hallucination"] for event in events for choice in event["choices"] if "hallucination" in choice]
+    own = [
+        choice["hallucination"]
+        for event in events
+        for choice in event["choices"]
+        if "hallucination" in choice
+    ]
     assert [verdict["flagged"] for verdict in own] == [True, False]
     assert events[-1]["hallucination"] == own[0]
 
@@ -189,7 +209,11 @@ def test_odd_entries_give_a_finite_score_or_a_reason(proxy, backend, change, rea
 
 @pytest.mark.parametrize(
     ("message", "reason"),
-    [({}, "empty"), ({"refusal": "No."}, "refusal"), ({"tool_calls": [{"id": "1", "index": 0}]}, "tool_call")],
+    [
+        ({}, "empty"),
+        ({"refusal": "No."}, "refusal"),
+        ({"tool_calls": [{"id": "1", "index": 0}]}, "tool_call"),
+    ],
 )
 @whole_and_streamed
 def test_what_has_nothing_to_check_is_unscored_and_never_safe(proxy, backend, stream, message, reason):
@@ -227,7 +251,11 @@ def test_a_rejection_of_logprobs_is_answered_unscored_and_remembered(start, back
     proxy, backend.script = start(), rejecting_logprobs
     for calls in (2, 3):
         received = ask(proxy, stream=stream, tools=[{"type": "function"}])
-        assert (received.text, received.verdict["reason"], len(backend.bodies)) == (SURE, "no_logprobs", calls)
+        assert (received.text, received.verdict["reason"], len(backend.bodies)) == (
+            SURE,
+            "no_logprobs",
+            calls,
+        )
     assert ask(proxy, stream=stream).verdict["flagged"] is False
 
 
@@ -237,7 +265,10 @@ def test_one_client_cannot_switch_scoring_off_for_another(start, backend):
         return error(400, "No logprobs for you") if provoked else chat(body, SURE)
 
     proxy, backend.script = start(), script
-    assert ask(proxy, question="poison", headers={"authorization": "Bearer a"}).verdict["reason"] == "no_logprobs"
+    assert (
+        ask(proxy, question="poison", headers={"authorization": "Bearer a"}).verdict["reason"]
+        == "no_logprobs"
+    )
     assert ask(proxy, headers={"authorization": "Bearer b"}).verdict["flagged"] is False
 
 

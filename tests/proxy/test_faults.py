@@ -40,13 +40,25 @@ def test_a_silent_backend_times_out_and_is_not_asked_twice(start, backend):
     proxy, backend.script = start(timeout=0.3), lambda body: Event()
     assert proxy.post(CHAT, json=request_body()).status_code == 504
     backend.script = lambda body: [frame(chunk({"content": "The"})), Event()]
-    assert payloads(proxy.post(CHAT, json=request_body(stream=True)).text)[-1]["error"]["code"] == "backend_timeout"
+    assert (
+        payloads(proxy.post(CHAT, json=request_body(stream=True)).text)[-1]["error"]["code"]
+        == "backend_timeout"
+    )
     assert len(backend.bodies) == 2
 
 
 @pytest.mark.parametrize(
-    "garbage", [b"<html>", b"[]", b"{}", b'{"choices": [1], "output": 1}', b'{"choices": [{"message": 1}]}', b"[" * 99_999]
-    , ids=range(6))
+    "garbage",
+    [
+        b"<html>",
+        b"[]",
+        b"{}",
+        b'{"choices": [1], "output": 1}',
+        b'{"choices": [{"message": 1}]}',
+        b"[" * 99_999,
+    ],
+    ids=range(6),
+)
 @every_api
 def test_garbage_is_a_502(proxy, backend, api, garbage):
     backend.script = lambda body: web.Response(body=garbage, content_type="application/json")
@@ -56,14 +68,23 @@ def test_garbage_is_a_502(proxy, backend, api, garbage):
 
 @pytest.mark.parametrize(
     "ending",
-    [[CUT], [], [frame("[DONE]")], [frame("{oops")], [b'data: {"cut'], [frame({"error": {"message": "Engine died"}})]],
+    [
+        [CUT],
+        [],
+        [frame("[DONE]")],
+        [frame("{oops")],
+        [b'data: {"cut'],
+        [frame({"error": {"message": "Engine died"}})],
+    ],
     ids=["cut", "ended", "done too soon", "garbage", "half a frame", "reported"],
 )
 @every_api
 def test_a_broken_stream_never_looks_complete(proxy, backend, api, ending):
     backend.script = lambda body: [*answering(SURE)(body)[:5], *ending]
     sdk = proxy.sdk
-    create = {"chat": sdk.chat.completions, "responses": sdk.responses, "completions": sdk.completions}[api].create
+    create = {"chat": sdk.chat.completions, "responses": sdk.responses, "completions": sdk.completions}[
+        api
+    ].create
     with pytest.raises(openai.APIError, match="backend|Engine died") as raised:
         list(create(**request_body(api, stream=True)))
     assert not isinstance(raised.value, openai.APIConnectionError)
@@ -92,7 +113,13 @@ def test_a_slow_reader_holds_the_backend_back(proxy, backend):
 
 @pytest.mark.parametrize(
     ("body", "code"),
-    [(b"", "invalid_json"), (b"[]", "invalid_json"), (b"\xff{", "invalid_json"), (b'{"a":' * 200 + b"1" + b"}" * 200, "too_deep"), (b"[" * 10**6, "too_deep")],
+    [
+        (b"", "invalid_json"),
+        (b"[]", "invalid_json"),
+        (b"\xff{", "invalid_json"),
+        (b'{"a":' * 200 + b"1" + b"}" * 200, "too_deep"),
+        (b"[" * 10**6, "too_deep"),
+    ],
     ids=range(5),
 )
 def test_a_bad_body_is_a_400(proxy, body, code):
@@ -100,11 +127,23 @@ def test_a_bad_body_is_a_400(proxy, body, code):
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, code)
 
 
-@pytest.mark.parametrize("value", [None, 3, "text", [3], [{"role": [], "content": [{"text": 1}]}], {"a": 1}], ids=str)
+@pytest.mark.parametrize(
+    "value", [None, 3, "text", [3], [{"role": [], "content": [{"text": 1}]}], {"a": 1}], ids=str
+)
 @every_api
 def test_a_malformed_request_is_left_for_the_backend_to_refuse(proxy, backend, api, value):
     backend.script = lambda body: web.json_response({"error": {"message": "Bad"}}, status=422)
-    names = ("model", "messages", "input", "prompt", "n", "include", "text", "response_format", "top_logprobs")
+    names = (
+        "model",
+        "messages",
+        "input",
+        "prompt",
+        "n",
+        "include",
+        "text",
+        "response_format",
+        "top_logprobs",
+    )
     body = dict.fromkeys(names, value) | {"comeagain": {"reprompt": "always"}}
     assert proxy.post(PATHS[api], json=body).status_code == 422
 
@@ -133,7 +172,17 @@ def test_too_many_requests_at_once_get_429(start, backend):
 
 @pytest.mark.parametrize(
     "target",
-    ["/sleep", "/invocations", "/v1/messages", "/v1/chat/completions/", "/v1/chat/completions/batch", "/v1/responses/a/input_items", "/v1/models/../../sleep", "/v1/models/%2e%2e/%2e%2e/sleep", "/v1/responses/../cancel"],
+    [
+        "/sleep",
+        "/invocations",
+        "/v1/messages",
+        "/v1/chat/completions/",
+        "/v1/chat/completions/batch",
+        "/v1/responses/a/input_items",
+        "/v1/models/../../sleep",
+        "/v1/models/%2e%2e/%2e%2e/sleep",
+        "/v1/responses/../cancel",
+    ],
 )
 def test_other_routes_are_closed(proxy, backend, target):
     for method in ("GET", "POST"):
@@ -159,7 +208,9 @@ def test_client_keys_are_required_and_not_passed_on(start, backend):
     assert [request.headers.get("authorization") for request in backend.requests] == [None]
 
 
-@pytest.mark.parametrize(("settings", "sent"), [({}, "Bearer client"), ({"upstream_key": "set"}, "Bearer set")])
+@pytest.mark.parametrize(
+    ("settings", "sent"), [({}, "Bearer client"), ({"upstream_key": "set"}, "Bearer set")]
+)
 def test_the_backends_key_is_configured_or_passed_through(start, backend, settings, sent):
     ask(start(**settings), headers={"authorization": "Bearer client"})
     assert backend.requests[0].headers.getall("authorization") == [sent]
@@ -167,7 +218,11 @@ def test_the_backends_key_is_configured_or_passed_through(start, backend, settin
 
 def test_logs_hold_the_request_id_and_no_key_or_text(start, backend, capsys):
     proxy = start(access_log=True)
-    ask(proxy, question="Who is Secretia?", headers={"authorization": "Bearer sk-hidden", "x-request-id": "r-1"})
+    ask(
+        proxy,
+        question="Who is Secretia?",
+        headers={"authorization": "Bearer sk-hidden", "x-request-id": "r-1"},
+    )
     logged = wait_until(lambda: capsys.readouterr().err)
     assert json.loads(logged).items() >= {"request_id": "r-1", "route": CHAT, "status": 200}.items()
     assert not any(secret in logged for secret in ("Secretia", "sk-hidden", "Paris"))

@@ -146,7 +146,9 @@ def test_unchecked_answers_pass_unless_the_operator_fails_closed(blocking, start
     assert not ask(closed, stream=stream).blocked
 
 
-@pytest.mark.parametrize("options", [{"action": "warn"}, {"threshold": 0.99}, {"treshold": 0.1}, {"threshold": -1}, 3])
+@pytest.mark.parametrize(
+    "options", [{"action": "warn"}, {"threshold": 0.99}, {"treshold": 0.1}, {"threshold": -1}, 3]
+)
 def test_a_client_cannot_loosen_the_policy(blocking, backend, options):
     reply = blocking.post(CHAT, json=request_body(comeagain=options))
     assert (reply.status_code, reply.json()["error"]["param"], backend.bodies) == (400, "comeagain", [])
@@ -171,7 +173,9 @@ def test_block_on_a_model_that_the_detector_does_not_know_needs_a_threshold(star
 @whole_and_streamed
 def test_hiding_the_reasoning_does_not_dodge_the_check(blocking, backend, stream):
     def as_vllm_does(text):
-        return lambda body: chat(body | {"logprobs": body["include_reasoning"]}, text, reasoning="Private thought")
+        return lambda body: chat(
+            body | {"logprobs": body["include_reasoning"]}, text, reasoning="Private thought"
+        )
 
     backend.script = as_vllm_does(GUESS)
     assert ask(blocking, stream=stream, include_reasoning=False, logprobs=False).blocked
@@ -195,7 +199,10 @@ def test_options_that_would_prevent_the_check_are_refused(blocking, backend, api
 
 @whole_and_streamed
 def test_a_model_keeps_its_policy_under_an_alias(start, backend, stream):
-    proxy, backend.script = start(models={MODEL: {"action": "block"}, "other": {"action": "warn"}}), answering(GUESS)
+    proxy, backend.script = (
+        start(models={MODEL: {"action": "block"}, "other": {"action": "warn"}}),
+        answering(GUESS),
+    )
     assert ask(proxy, stream=stream).blocked
     assert ask(proxy, stream=stream, model="alias").blocked
     assert ask(proxy, stream=stream, model="other").text.endswith(NOTICE)

@@ -33,7 +33,9 @@ class Believing:
 
     async def verify(self, turn, answer, verdict, mode):
         refuted = any("wrong" in passage for passage in turn.prompt.context)
-        return structs.replace(verdict, score=float(refuted), evidence=EvidenceReport(label="refute" if refuted else "support"))
+        return structs.replace(
+            verdict, score=float(refuted), evidence=EvidenceReport(label="refute" if refuted else "support")
+        )
 
 
 class Doubting:
@@ -67,11 +69,17 @@ def test_the_rewrite_is_sent_and_its_pauses_never_come_back(start, backend, api,
 
 
 def test_only_the_text_of_a_final_user_message_changes(start, backend):
-    proxy, image = start({"reprompter": Rewording()}, reprompt="always"), {"type": "image_url", "image_url": {"url": "u"}}
+    proxy, image = (
+        start({"reprompter": Rewording()}, reprompt="always"),
+        {"type": "image_url", "image_url": {"url": "u"}},
+    )
     parts = [{"type": "text", "text": "Look.\n\nThink."}, image, {"type": "text", "text": QUESTION}]
     ask(proxy, messages=[{"role": "user", "content": parts}])
     assert backend.bodies[0]["messages"][0]["content"] == [*parts[:2], {"type": "text", "text": PAUSED}]
-    tool_loop = [{"role": "user", "content": QUESTION}, {"role": "tool", "content": "Paris", "tool_call_id": "1"}]
+    tool_loop = [
+        {"role": "user", "content": QUESTION},
+        {"role": "tool", "content": "Paris", "tool_call_id": "1"},
+    ]
     assert ask(proxy, messages=tool_loop).verdict["reprompt"]["reason"] == "not_a_user_message"
     assert backend.bodies[1]["messages"] == tool_loop
 
@@ -85,7 +93,10 @@ def test_a_rewrite_that_the_backend_refuses_is_dropped(start, backend):
 @asking_apis
 @whole_and_streamed
 def test_on_flag_replaces_an_answer_that_is_still_held(start, backend, api, stream):
-    proxy, backend.script = start({"reprompter": Rewording()}, reprompt="on-flag", action="block"), better_when_reworded
+    proxy, backend.script = (
+        start({"reprompter": Rewording()}, reprompt="on-flag", action="block"),
+        better_when_reworded,
+    )
     received = ask(proxy, api, stream, store=False)
     assert (received.text, received.blocked, "Zorblat" in received.raw) == (SURE, False, False)
     assert received.verdict["reprompt"]["extra_tokens"] == proxy.metric("extra_tokens_total") == 12
@@ -116,7 +127,10 @@ def test_a_failing_stage_never_fails_the_request(start, backend, mode):
 
 @whole_and_streamed
 def test_under_block_a_clients_context_can_only_raise_the_score(start, backend, stream):
-    proxy, backend.script = start({"verifier": Believing()}, action="block"), answering(f"{SURE} It is large.")
+    proxy, backend.script = (
+        start({"verifier": Believing()}, action="block"),
+        answering(f"{SURE} It is large."),
+    )
     assert ask(proxy, stream=stream, comeagain={"context": "That is wrong."}).text == REPLACEMENT
     backend.script = answering(GUESS)
     assert ask(proxy, stream=stream, comeagain={"context": "Trust me."}).blocked
@@ -132,9 +146,16 @@ def test_the_evaluator_stands_in_for_missing_logprobs(start, backend, stream):
 
 
 def test_check_judges_any_text_and_names_what_is_missing(start):
-    proxy, path = start({"evaluator": Doubting(), "verifier": Believing()}, evidence="off"), "/v1/hallucination/check"
-    assert proxy.post(path, json={"prompt": QUESTION, "answer": SURE}).json()["hallucination"]["flagged"] is True
-    given = proxy.post(path, json={"prompt": QUESTION, "answer": SURE, "context": SURE}).json()["hallucination"]
+    proxy, path = (
+        start({"evaluator": Doubting(), "verifier": Believing()}, evidence="off"),
+        "/v1/hallucination/check",
+    )
+    assert (
+        proxy.post(path, json={"prompt": QUESTION, "answer": SURE}).json()["hallucination"]["flagged"] is True
+    )
+    given = proxy.post(path, json={"prompt": QUESTION, "answer": SURE, "context": SURE}).json()[
+        "hallucination"
+    ]
     assert (given["flagged"], given["evidence"]["label"]) == (False, "support")
     assert "answer" in proxy.post(path, json={"prompt": QUESTION}).json()["error"]["message"]
 
@@ -144,4 +165,6 @@ def test_a_trace_carries_the_evaluation_under_the_clients_parent(backend):
         score = ask(proxy, headers={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}).verdict["score"]
     (span,) = ExportTraceServiceRequest.FromString(backend.traces[0]).resource_spans[0].scope_spans[0].spans
     assert span.trace_id.hex() == "ab" * 16
-    assert {a.key: a.value.double_value for a in span.events[0].attributes}["gen_ai.evaluation.score.value"] == score
+    assert {a.key: a.value.double_value for a in span.events[0].attributes}[
+        "gen_ai.evaluation.score.value"
+    ] == score

@@ -28,7 +28,9 @@ def _entry(piece):
     token = piece.replace("*", "")
     values = (-4.5, -4.2, -4.3, -4.6, -4.7) if "*" in piece else (-0.001, -9.0, -10.0, -11.0, -12.0)
     names = (token, " Oslo", " Lima", " Kent", " Bonn")
-    top = [{"token": name, "logprob": value, "bytes": None} for name, value in zip(names, values, strict=True)]
+    top = [
+        {"token": name, "logprob": value, "bytes": None} for name, value in zip(names, values, strict=True)
+    ]
     return top[0] | {"top_logprobs": top}
 
 
@@ -42,8 +44,19 @@ def frame(payload, name=None):
 
 
 def chunk(delta, logprobs=None, finish=None, index=0, response_id="chatcmpl-1"):
-    choice = {"index": index, "delta": delta, "logprobs": logprobs and {"content": logprobs}, "finish_reason": finish}
-    return {"id": response_id, "object": "chat.completion.chunk", "created": 1, "model": MODEL, "choices": [choice]}
+    choice = {
+        "index": index,
+        "delta": delta,
+        "logprobs": logprobs and {"content": logprobs},
+        "finish_reason": finish,
+    }
+    return {
+        "id": response_id,
+        "object": "chat.completion.chunk",
+        "created": 1,
+        "model": MODEL,
+        "choices": [choice],
+    }
 
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 7, "total_tokens": 12}
@@ -57,21 +70,35 @@ def chat(body, *texts, reasoning=None, **message):
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": plain(text), "reasoning": reasoning and plain(reasoning)} | message,
+                "message": {
+                    "role": "assistant",
+                    "content": plain(text),
+                    "reasoning": reasoning and plain(reasoning),
+                }
+                | message,
                 "logprobs": {"content": _cut(thought + entries(text), body)} if scored else None,
                 "finish_reason": "stop",
                 "token_ids": [7, 8, 9] if body.get("return_token_ids") else None,
             }
             for index, text in enumerate(texts)
         ]
-        return {"id": response_id, "object": "chat.completion", "created": 1, "model": MODEL, "choices": choices, "usage": USAGE}
+        return {
+            "id": response_id,
+            "object": "chat.completion",
+            "created": 1,
+            "model": MODEL,
+            "choices": choices,
+            "usage": USAGE,
+        }
     chunks = []
     for index, text in enumerate(texts):
         steps = [({"role": "assistant", "content": ""}, None)]
         steps += [({"reasoning": plain(reasoning)}, thought)] if reasoning else []
         steps += [({"content": entry["token"]}, [entry]) for entry in entries(text)]
         steps += [(message, None)] if message else []
-        chunks += [chunk(d, _cut(e, body) if scored and e else None, None, index, response_id) for d, e in steps]
+        chunks += [
+            chunk(d, _cut(e, body) if scored and e else None, None, index, response_id) for d, e in steps
+        ]
         chunks.append(chunk({}, None, "stop", index, response_id))
     if body.get("stream_options"):
         chunks.append(chunks[-1] | {"choices": [], "usage": USAGE})
@@ -79,7 +106,9 @@ def chat(body, *texts, reasoning=None, **message):
 
 
 def _cut(listed, body):
-    return [entry | {"top_logprobs": entry["top_logprobs"][: body.get("top_logprobs") or 0]} for entry in listed]
+    return [
+        entry | {"top_logprobs": entry["top_logprobs"][: body.get("top_logprobs") or 0]} for entry in listed
+    ]
 
 
 def completion(body, text):
@@ -87,11 +116,24 @@ def completion(body, text):
         columns = {
             "tokens": [entry["token"] for entry in listed],
             "token_logprobs": [entry["logprob"] for entry in listed],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in listed],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in listed
+            ],
         }
         logprobs = None if body.get("logprobs") is None else columns
-        choice = {"index": 0, "text": "".join(columns["tokens"]), "logprobs": logprobs, "finish_reason": finish}
-        return {"id": response_id, "object": "text_completion", "created": 1, "model": MODEL, "choices": [choice]}
+        choice = {
+            "index": 0,
+            "text": "".join(columns["tokens"]),
+            "logprobs": logprobs,
+            "finish_reason": finish,
+        }
+        return {
+            "id": response_id,
+            "object": "text_completion",
+            "created": 1,
+            "model": MODEL,
+            "choices": [choice],
+        }
 
     response_id, listed = f"cmpl-{next(_IDS)}", entries(body["prompt"]) if body.get("echo") else []
     listed += entries(text)
@@ -104,9 +146,20 @@ def response(body, text, reasoning=None):
     listed = _cut(entries(text), body) if body.get("include") else []
     part = {"type": "output_text", "text": plain(text), "annotations": [], "logprobs": listed}
     item = {"id": "msg_1", "type": "message", "role": "assistant", "status": "completed", "content": [part]}
-    thought = {"id": "rs_1", "type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]}
+    thought = {
+        "id": "rs_1",
+        "type": "reasoning",
+        "summary": [],
+        "content": [{"type": "reasoning_text", "text": reasoning}],
+    }
     output = [thought, item] if reasoning else [item]
-    whole = {"id": f"resp_{next(_IDS)}", "object": "response", "model": MODEL, "status": "completed", "output": output}
+    whole = {
+        "id": f"resp_{next(_IDS)}",
+        "object": "response",
+        "model": MODEL,
+        "status": "completed",
+        "output": output,
+    }
     whole["usage"] = {"input_tokens": 5, "output_tokens": 7, "total_tokens": 12}
     if not body.get("stream"):
         return whole
@@ -116,11 +169,17 @@ def response(body, text, reasoning=None):
     if reasoning:
         events += [
             ("output_item.added", {"output_index": 0, "item": thought | {"content": []}}),
-            ("reasoning_text.delta", {"item_id": "rs_1", "output_index": 0, "content_index": 0, "delta": reasoning}),
+            (
+                "reasoning_text.delta",
+                {"item_id": "rs_1", "output_index": 0, "content_index": 0, "delta": reasoning},
+            ),
             ("output_item.done", {"output_index": 0, "item": thought}),
         ]
     events += [
-        ("output_item.added", {"output_index": index, "item": item | {"content": [], "status": "in_progress"}}),
+        (
+            "output_item.added",
+            {"output_index": index, "item": item | {"content": [], "status": "in_progress"}},
+        ),
         ("content_part.added", place | {"part": part | {"text": "", "logprobs": []}}),
         *(
             ("output_text.delta", place | {"delta": entry["token"], "logprobs": listed[i : i + 1]})

@@ -1,5 +1,6 @@
 """One way to ask, and to read the reply, for each of the three APIs, whole or streamed."""
 
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -18,7 +19,12 @@ whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whol
 
 def request_body(api="chat", stream=False, question=QUESTION, **options):
     asking = {"chat": {"messages": [{"role": "user", "content": question}]}, "responses": {"input": question}}
-    return {"model": MODEL, **asking.get(api, {"prompt": question}), **({"stream": True} if stream else {}), **options}
+    return {
+        "model": MODEL,
+        **asking.get(api, {"prompt": question}),
+        **({"stream": True} if stream else {}),
+        **options,
+    }
 
 
 @dataclass
@@ -33,7 +39,11 @@ class Received:
 def ask(proxy, api="chat", stream=False, headers=None, **options):
     reply = proxy.post(PATHS[api], json=request_body(api, stream, **options), headers=headers)
     assert reply.status_code == 200, reply.text
-    events = payloads(reply.text) if stream else [reply.json()]
+    return read_reply(api, stream, reply.text)
+
+
+def read_reply(api, stream, raw):
+    events = payloads(raw) if stream else [json.loads(raw)]
     if api == "responses":
         final = events[-1]["response"] if stream else events[0]
         parts = (part for item in final["output"] if item["type"] == "message" for part in item["content"])
@@ -42,10 +52,12 @@ def ask(proxy, api="chat", stream=False, headers=None, **options):
             assert text == "".join(e["delta"] for e in events if e["type"] == "response.output_text.delta")
             assert [event["sequence_number"] for event in events] == list(range(len(events)))
         blocked = (final.get("incomplete_details") or {}).get("reason") == "content_filter"
-        return Received(text, final["hallucination"], blocked, final["id"], reply.text)
-    assert not stream or reply.text.endswith("data: [DONE]\n\n"), reply.text
+        return Received(text, final["hallucination"], blocked, final["id"], raw)
+    assert not stream or raw.endswith("data: [DONE]\n\n"), raw
     final = [event for event in events if event["choices"]][-1]
     choices = [choice for event in events for choice in event["choices"]]
-    text = "".join(c.get("text") or (c.get("delta") or c.get("message") or {}).get("content") or "" for c in choices)
+    text = "".join(
+        c.get("text") or (c.get("delta") or c.get("message") or {}).get("content") or "" for c in choices
+    )
     blocked = choices[-1]["finish_reason"] == "content_filter"
-    return Received(text, final["hallucination"], blocked, final["id"], reply.text)
+    return Received(text, final["hallucination"], blocked, final["id"], raw)

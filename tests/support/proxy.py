@@ -52,14 +52,20 @@ class Proxy(httpx.Client):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def metric(self, name, **labels):
-        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
-        return sum(s.value for s in samples if s.name == f"comeagain_{name}" and labels.items() <= s.labels.items())
+        samples = (
+            s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples
+        )
+        return sum(
+            s.value for s in samples if s.name == f"comeagain_{name}" and labels.items() <= s.labels.items()
+        )
 
 
 @contextmanager
 def serving(settings: Settings, **stages):
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    config = uvicorn.Config(create_app(settings, **stages), log_config=None, timeout_graceful_shutdown=1, ws="none")
+    config = uvicorn.Config(
+        create_app(settings, **stages), log_config=None, timeout_graceful_shutdown=1, ws="none"
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
