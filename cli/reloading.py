@@ -5,14 +5,12 @@ import logging
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ..engine.errors import ComeAgainError
 from ..proxy.services import Services
 from .settings import Settings
 from .settings.loading import SettingsSource
-from .stages.evaluator import BackendEvaluator
 from .startup import Plan
 
 log = logging.getLogger("comeagain")
@@ -58,10 +56,6 @@ class _Reloader:
             services.metrics.reloads.labels("failed").inc()
             log.error("The old detector and policy stay in force. %s", error)
             return
-        if isinstance(services.stages.evaluator, BackendEvaluator) and not settings.evaluator_detector:
-            services.stages = replace(
-                services.stages, evaluator=BackendEvaluator(services.policies.default.detector)
-            )
         services.metrics.reloads.labels("ok").inc()
         log.info("Reloaded the detector and policy. Other settings change at the next start.")
 

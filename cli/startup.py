@@ -93,8 +93,9 @@ async def _prepare(plan: Plan, running: Settings, needs_backend: bool) -> None:
         "evidence": settings.evidence not in (None, "off"),
         "evaluator": evaluator.needs_worker(settings),
     }
-    for stage in filter(in_use.get, in_use) if plan.host else ():
-        await plan.host.run(stage, None)
+    for stage, used in in_use.items():
+        if used and plan.host:
+            await plan.host.run(stage, None)
 
 
 async def _probe(plan: Plan, running: Settings, needs_backend: bool) -> bool:

@@ -21,10 +21,11 @@ def build_app(plan: Plan, source: SettingsSource | None = None) -> App:
     services = app.services
     shared_cache = SealedCache(services.store.cache) if services.store and services.store.cache else None
     verifier = evidence.build(given, partial(host.run, "evidence"))
+    has_own_evaluator = given.evaluator or given.evaluator_detector
     services.stages = Stages(
         reprompt.build(given, partial(host.run, "reprompt"), shared_cache) if plan.can_reprompt else None,
         verifier,
-        evaluator.build(given, partial(host.run, "evaluator"), services.policies.default.detector),
+        evaluator.build(given, partial(host.run, "evaluator")) if has_own_evaluator else None,
         given.evaluator_fallback,
     )
 

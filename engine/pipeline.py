@@ -16,7 +16,8 @@ from msgspec import structs
 
 from .answer import Answer
 from .draft import Draft
-from .errors import MissingExtra
+from .errors import ComeAgainError, MissingExtra
+from .evaluator import BackendEvaluator
 from .policy import Policy
 from .prompt import Prompt
 from .reprompt.report import RepromptReport
@@ -38,6 +39,7 @@ class Stages:
     reprompter: Reprompter | None = None
     verifier: Verifier | None = None
     evaluator: Evaluator | None = None
+    """None: the backend force-decodes."""
     evaluator_fallback: bool = False
     """Use the evaluator on answers that come without usable logprobs."""
 
@@ -100,19 +102,27 @@ class Pipeline:
 
     async def evaluate(self, text: str, prompt: Prompt) -> Attempt:
         """Score text that came without logprobs, by having the evaluator force-decode it."""
-        evaluator, turn = self.stages.evaluator, replace(self.turn, prompt=prompt)
-        if evaluator is None or not text.strip():
-            return self.score(Draft([text]), prompt)
-        detector = evaluator.detector
-        answer = await self._run("evaluate", evaluator.force(turn, text))
-        detection = detector.read(prompt).finish(answer) if answer else Detection(reason="error")
-        return self._attempt(answer or Answer(text), detection, detector, evaluator.model_name(turn))
+        evaluator = self.stages.evaluator or BackendEvaluator(self.policy.detector)
+        detector, turn, began = evaluator.detector, replace(self.turn, prompt=prompt), time.perf_counter()
+        answer = Answer(text)
+        try:
+            answer = await evaluator.force(turn, text) if text.strip() else answer
+            detection = detector.read(prompt).finish(answer)
+        except ComeAgainError as error:
+            detection = Detection(reason="error", note=str(error))
+        except Exception:
+            log.exception("The evaluator failed.")
+            detection = Detection(reason="error")
+        self.count_time("evaluate", began)
+        return self._attempt(answer, detection, detector, evaluator.model_name(turn))
 
-    async def check(self, text: str) -> Verdict:
-        """The verdict on text from anywhere."""
+    async def check(self, text: str, by_served_model: bool = False) -> Verdict:
+        """The verdict on text from anywhere. A detector is calibrated for one author, who may be unknown."""
         attempt = await self.evaluate(text, self.turn.prompt)
         mode = "always" if self.turn.prompt.context else self.evidence_mode
-        return await self._verify(attempt, self.turn.prompt, (), mode) if mode else attempt.verdict
+        verdict = await self._verify(attempt, self.turn.prompt, (), mode) if mode else attempt.verdict
+        verdict.calibrated &= by_served_model
+        return verdict
 
     async def ask_again(self, first: Attempt, ask: Ask, obstacle: str | None) -> Attempt:
         """The attempt to deliver. `obstacle` says why the first cannot be replaced, if it cannot."""
@@ -175,9 +185,8 @@ class Pipeline:
             self.stages.verifier,
             replace(self.turn, prompt=structs.replace(prompt, context=context)),
         )
-        verdict = verifier and await self._run(
-            "verify", verifier.verify(turn, attempt.answer, attempt.verdict, mode)
-        )
+        work = verifier.verify(turn, attempt.answer, attempt.verdict, mode) if verifier else None
+        verdict = await self._run("verify", work) if work else None
         if verdict is None:
             return structs.replace(attempt.verdict, evidence=EvidenceReport(reason="error"))
         return self._decided(verdict)

@@ -44,7 +44,7 @@ async def check(services: Services, client: Client, data: bytes) -> None:
     asked = request.prompt
     messages = (Message("user", asked),) if isinstance(asked, str) else tuple(map(read_message, asked))
     turn = Turn(Prompt(messages, options.passages), model, client.owner)
-    verdict = await Pipeline(services.stages, policy, turn).check(request.answer)
+    verdict = await Pipeline(services.stages, policy, turn).check(request.answer, request.model is not None)
     client.facts.update(outcome=verdict.outcome, score=verdict.score, reason=verdict.reason)
     await client.respond(200, [JSON_TYPE, *verdict_headers(verdict)], codec.encode({VERDICT_KEY: verdict}))
 

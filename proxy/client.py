@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -69,10 +69,10 @@ class Client:
 
     async def refuse(self, error: ApiError) -> None:
         self.facts["error"] = error.code
-        headers = [JSON_TYPE, (b"retry-after", b"1")] if error.status == 429 else [JSON_TYPE]
+        headers: Headers = [JSON_TYPE, (b"retry-after", b"1")] if error.status == 429 else [JSON_TYPE]
         await self.respond(error.status, headers, codec.encode(error.body()))
 
-    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+    async def while_connected(self, work: Awaitable[None]) -> None:
         """Run `work`, and cancel it if the client leaves. The body must have been read."""
         task = asyncio.current_task()
         assert task is not None

@@ -11,7 +11,7 @@ from .codec import Json
 
 
 class _Entries(msgspec.Struct):
-    """msgspec remembers how to convert to a struct. For a bare `list[Token]` it works that out on each call."""
+    """msgspec remembers how to convert to a struct, but works out `list[Token]` anew on each call."""
 
     content: list[Token]
 

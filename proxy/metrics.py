@@ -85,6 +85,12 @@ class Metrics:
             registry=registry,
             multiprocess_mode="livesum",
         )
+        self.backend_up = Gauge(
+            "comeagain_backend_up",
+            "1 if the backend answered when this was scraped.",
+            registry=registry,
+            multiprocess_mode="livemostrecent",
+        )
         self.calibrated = Gauge(
             "comeagain_detector_calibrated",
             "1 if the detector was fitted on this model, so that its scores are probabilities.",

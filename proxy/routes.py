@@ -14,7 +14,7 @@ from .served import Refused, list_models
 from .services import Services
 from .store.routes import store_routes
 
-_PROBE_SECONDS = 3
+_PROBE_SECONDS = 2
 
 
 def open_routes(services: Services, models_loaded: Callable[[], bool]) -> list[BaseRoute]:
@@ -29,6 +29,8 @@ def open_routes(services: Services, models_loaded: Callable[[], bool]) -> list[B
         return JSONResponse({"status": "ready" if ready else "not ready", **checks}, 200 if ready else 503)
 
     async def metrics(request: Request) -> Response:
+        # Once /readyz fails no traffic comes, so there would be no errors to alert on.
+        services.metrics.backend_up.set(await _backend_answers(services))
         return Response(await asyncio.to_thread(services.metrics.exposition), media_type=CONTENT_TYPE_LATEST)
 
     probes = [Route("/healthz", healthz), Route("/readyz", readyz), Route("/metrics", metrics)]

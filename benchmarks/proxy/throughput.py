@@ -14,7 +14,7 @@ async def tokens_a_second(url: str, model: str, requests: int, tokens: int, batc
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 
         async def ask(number: int) -> int:
-            # A fixed length makes both sides do the same work, and a fresh number keeps the prefix cache out of it.
+            # A fixed length gives both sides the same work, and a fresh year defeats the prefix cache.
             messages = [
                 {"role": "user", "content": f"What happened in the year {1000 + batch * requests + number}?"}
             ]

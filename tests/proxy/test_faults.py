@@ -29,10 +29,11 @@ def test_a_backend_that_is_down_gives_502_and_is_used_again_once_it_is_back(star
     for _ in range(2):
         reply = proxy.post(CHAT, json=request_body())
         assert (reply.status_code, reply.json()["error"]["code"]) == (502, "backend_unreachable")
+        assert proxy.metric("backend_up") == 0
         assert (proxy.get("/healthz").status_code, proxy.get("/readyz").status_code) == (200, 503)
         with scripted_backend(port):
             assert ask(proxy).text == SURE
-            assert proxy.get("/readyz").status_code == 200
+            assert (proxy.get("/readyz").status_code, proxy.metric("backend_up")) == (200, 1)
     assert proxy.metric("backend_errors_total", kind="unreachable") == 2
 
 
@@ -85,7 +86,7 @@ def test_a_broken_stream_never_looks_complete(proxy, backend, api, ending):
     create = {"chat": sdk.chat.completions, "responses": sdk.responses, "completions": sdk.completions}[
         api
     ].create
-    with pytest.raises(openai.APIError, match="backend|Engine died") as raised:
+    with pytest.raises(openai.APIError, match=r"backend|Engine died") as raised:
         list(create(**request_body(api, stream=True)))
     assert not isinstance(raised.value, openai.APIConnectionError)
 
