@@ -14,6 +14,8 @@ _OF_TOKENS = (
     "mmdvp after the first token",
     "mean log of the highest probability",
     "mean of the highest probability",
+    "lead of a rival over a name or number",
+    "lead of rivals over the other tokens",
 )
 _OF_CLAIMS = (
     "least word probability",
@@ -26,9 +28,8 @@ _OF_CLAIMS = (
 _OF_KEY_WORDS = (
     "first key phrase probability",
     "probability of the token before it",
-    "mean key word log-probability",
+    "least key word log-probability",
     "key word length",
-    "has a number",
 )
 _OF_REQUEST = ("echo", "names in the question", "no name or number where one was asked for")
 _OF_PASSAGE = (
@@ -39,10 +40,22 @@ _OF_PASSAGE = (
 )
 NAMES = (*_OF_TOKENS, *_OF_CLAIMS, *_OF_KEY_WORDS, *_OF_REQUEST, *_OF_PASSAGE)
 
-DIRECTIONS = {"mtp": -1, "avgtp": -1, "mdvtp": 1} | dict.fromkeys(_OF_CLAIMS[:4] + _OF_KEY_WORDS[:3], -1)
-"""The sign that a weight must have, so that choosing a less likely token never makes an answer safer."""
+LIMITS: dict[str, tuple[float | None, float | None]] = {
+    **dict.fromkeys(("mtp", "avgtp", *_OF_CLAIMS[:4], *_OF_KEY_WORDS[:2]), (None, 0.0)),
+    "mdvtp": (0.0, None),
+    "least key word log-probability": (None, -0.3),
+    "lead of a rival over a name or number": (1.0, None),
+}
+"""Bounds on weights. A less likely token never makes an answer safer, and one doubtful name is enough.
+
+A small model that doubts a name doubts the words around it too. Left free, a fit leans on those, and
+then misses a lone guess in the fluent sentence of a large model.
+"""
 
 _FLUENT = -0.1
+_HOPELESS = -5.0
+_SOFT = 0.5
+_NOISY = 0.2
 _TYPICAL_TOKEN = 0.7
 _LEAST = math.exp(LEAST_LOGPROB)
 _LONGEST_WORD = 12
@@ -61,7 +74,7 @@ def signals(
     specific = [claim for claim in claims if claim.specific]
     least = math.exp(min([claim.logprob for claim in claims]))
     return [
-        *_of_tokens(probabilities, *token_range(answer, statement.start, statement.end)),
+        *_of_tokens(probabilities, specific, *token_range(answer, statement.start, statement.end)),
         least,
         -math.log(1.005 - least),
         math.exp(claims[0].logprob),
@@ -74,14 +87,33 @@ def signals(
     ]
 
 
-def _of_tokens(probabilities: Probabilities, first: int, last: int) -> tuple[float, ...]:
+def _of_tokens(
+    probabilities: Probabilities, specific: list[Claim], first: int, last: int
+) -> tuple[float, ...]:
     """The first token mostly chooses a wording, so `mmdvp` is also taken without it."""
     if first >= last:
         first, last = 0, len(probabilities.own)
     four, best = probabilities.features(first, last), probabilities.best[first:last]
     logs = map(math.log, best) if four.mmdvp > _LEAST else (math.log(max(p, _LEAST)) for p in best)
-    later = min(best[1:] or best)
-    return four.mtp, four.avgtp, four.mdvtp, four.mmdvp, later, sum(logs) / len(best), sum(best) / len(best)
+    later, mean = min(best[1:] or best), sum(best) / len(best)
+    # Sampling passes over the likeliest token all the time. For a name, that is a warning.
+    leads = (
+        [probabilities.best[c.position] - probabilities.own[c.position] for c in specific]
+        if four.mdvtp
+        else []
+    )
+    noise = min(max(0.0, mean - four.avgtp - sum(leads) / len(best)), _NOISY)
+    return (
+        four.mtp,
+        four.avgtp,
+        four.mdvtp,
+        four.mmdvp,
+        later,
+        sum(logs) / len(best),
+        mean,
+        max(leads, default=0.0),
+        noise,
+    )
 
 
 def _hesitation(claims: list[Claim]) -> tuple[float, float, float]:
@@ -116,17 +148,17 @@ def _with_rival(token: Token) -> float:
 def _of_key_words(words: list[Claim], probabilities: Probabilities) -> tuple[float, ...]:
     """The key words are the names and numbers, if there are any. Short ones are more often guesses."""
     first = words[0]
-    logprob = length = phrase = 0.0
-    phrase_end, has_number = first.start, False
+    least = length = phrase = 0.0
+    phrase_end = first.start
     for claim in words:
-        logprob += claim.logprob
         length += claim.end - claim.start
-        has_number = has_number or claim.word.isdigit()
+        if claim.logprob < least:
+            least = claim.logprob
         if claim.start <= phrase_end + 1:
             phrase, phrase_end = phrase + claim.logprob, claim.end
     before = probabilities.own[first.position - 1] if first.position else _TYPICAL_TOKEN
-    count = len(words)
-    return math.exp(phrase), before, logprob / count, min(length / count, _LONGEST_WORD), float(has_number)
+    least = max(least, _HOPELESS) * (1 if first.specific else _SOFT)
+    return math.exp(phrase), before, least, min(length / len(words), _LONGEST_WORD)
 
 
 def _of_passage(statement: Statement, least: float, request: Request, leads: bool) -> tuple[float, ...]:

@@ -21,8 +21,9 @@ def fit(
     if isinstance(base.classifier, Linear):
         if adapt:
             return replace(base, classifier=fit_linear(table, base.classifier))
-        signs = [signals.DIRECTIONS.get(name, 0) for name in signals.NAMES] if base.inputs == "claims" else ()
-        return replace(base, classifier=fit_linear(table, None, signs))
+        names = signals.NAMES if base.inputs == "claims" else ()
+        limits = [signals.LIMITS.get(name, (None, None)) for name in names]
+        return replace(base, classifier=fit_linear(table, None, limits))
     from .network import fit_network  # scikit-learn takes a second to import.
 
     return replace(base, classifier=fit_network(table, base.classifier if adapt else None, seed))

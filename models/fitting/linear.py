@@ -14,10 +14,10 @@ _SHRINK = 10.0
 _STAY_NEAR = 40.0
 _KEEP_SCALE = 2.0
 _LEAST_SPREAD = 0.05
-Bounds = list[tuple[int | None, int | None]]
+Bounds = Sequence[tuple[float | None, float | None]]
 
 
-def fit_linear(table: Table, prior: Linear | None, signs: Sequence[int] = ()) -> Linear:
+def fit_linear(table: Table, prior: Linear | None, limits: Bounds = ()) -> Linear:
     """With a `prior`, its bias and scale are fitted freely, and each weight only as far as the data insist."""
     centre, spread = table.rows.mean(axis=0), np.maximum(table.rows.std(axis=0), _LEAST_SPREAD)
     known = np.array(prior.weights) if prior else np.zeros(len(centre))
@@ -25,7 +25,7 @@ def fit_linear(table: Table, prior: Linear | None, signs: Sequence[int] = ()) ->
     offsets = centred @ known
     design = np.column_stack([centred / spread, offsets, np.ones(len(centred))])
     penalties = np.array([*[_STAY_NEAR if prior else _SHRINK] * len(centre), _KEEP_SCALE, 0.0])
-    bounds = [(0, None) if sign > 0 else (None, 0) if sign else (None, None) for sign in signs]
+    bounds = [(low and low * s, high and high * s) for (low, high), s in zip(limits, spread, strict=False)]
     bounds += [(None, None)] * (design.shape[1] - len(bounds))
     *changes, rescale, bias = _minimise(table, design, offsets - table.discounts, penalties, bounds)
     weights = known * (1 + rescale) + np.array(changes) / spread
