@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 from ..engine.errors import BackendError, ComeAgainError
 from ..proxy.errors import BackendFault
-from ..proxy.served import Refused, ServedModel, list_models
+from ..proxy.refusals import Refused
+from ..proxy.served import ServedModel, list_models
 from ..proxy.upstream import Upstream
 from .embedded import embedded_backend
 from .settings import Settings

@@ -173,10 +173,10 @@ class Pipeline:
         without = attempt.verdict
         if self.policy.evidence or passages:
             without = await self._verify_against(attempt, prompt, passages, mode)
-        raised = (verdict.score or 0) >= (without.score or 0)
-        if raised and (verdict.flagged or not self.policy.acts_on(without)):
-            return verdict
-        return structs.replace(without, evidence=verdict.evidence, flagged=verdict.flagged or without.flagged)
+        if verdict.flagged:
+            return structs.replace(verdict, score=max(verdict.score or 0, without.score or 0))
+        raised = (verdict.score or 0) >= (without.score or 0) and not self.policy.acts_on(without)
+        return verdict if raised else structs.replace(without, evidence=verdict.evidence)
 
     async def _verify_against(
         self, attempt: Attempt, prompt: Prompt, context: tuple[str, ...], mode: EvidenceMode

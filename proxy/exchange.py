@@ -17,20 +17,13 @@ from . import codec
 from .codec import Json
 from .dialects.base import Dialect
 from .errors import ApiError
-from .rejections import rejects_logprobs
+from .refusals import Refused
 from .served import ServedModel
 from .services import Services
 from .upstream import Headers, Reply
 
 OPTIONS_KEY = "comeagain"
 _PAUSE = "[PAUSE]"
-
-
-class BackendRefusal(Exception):
-    """The backend's own error response, which the client gets as it is."""
-
-    def __init__(self, reply: Reply, body: bytes) -> None:
-        self.status, self.headers, self.body = reply.status, reply.headers, body
 
 
 @dataclass(slots=True)
@@ -70,7 +63,7 @@ class Exchange:
         if question := await pipeline.reprompt(dialect.ends_with_question):
             try:
                 return await self._send(dialect, self._asking(dialect, question))
-            except BackendRefusal as refusal:
+            except Refused as refusal:
                 if refusal.status != 400:
                     raise
             # The rewritten prompt may be what no longer fits.
@@ -116,7 +109,7 @@ class Exchange:
             reply = await self._send(dialect, self._asking(dialect, question), timed=False)
             response = codec.decode_reply(await reply.read())
             draft = dialect.read(response)[0]
-        except (BackendError, BackendRefusal):
+        except BackendError:
             return None
         if draft.calls_tool:
             return None
@@ -139,8 +132,8 @@ class Exchange:
                 return await self._post(body)
             try:
                 return await self._post(dialect.with_logprobs(body, policy.detector.alternatives))
-            except BackendRefusal as refusal:
-                if not (dialect.asked and rejects_logprobs(refusal.status, refusal.body)):
+            except Refused as refusal:
+                if not (dialect.asked and refusal.is_about_logprobs):
                     raise
             dialect.asked = 0
             reply = await self._post(body)
@@ -154,8 +147,8 @@ class Exchange:
         reply = await self.services.upstream.send(
             "POST", self.dialect.path, codec.encode(body), self._headers
         )
-        if reply.status != 200:
-            raise BackendRefusal(reply, await reply.read())
+        if reply.status >= 300:
+            raise Refused(reply.status, await reply.read(), reply.headers)
         return reply
 
     def _policy_of(self, model: str) -> Policy:

@@ -9,10 +9,10 @@ from .codec import Json
 from .dialects.base import VERDICT_KEY, Dialect
 from .dialects.chat import Chat
 from .errors import bad_response
-from .exchange import BackendRefusal, Exchange, model_named_in
+from .exchange import Exchange, model_named_in
 from .recording import record
+from .refusals import Refused
 from .relay import Relay
-from .served import Refused
 from .services import Services
 from .upstream import Headers, Reply
 
@@ -23,7 +23,7 @@ async def guard(services: Services, kind: type[Dialect], client: Client, data: b
     exchange = Exchange(services, kind, codec.decode_request(data), client.owner, client.headers)
     try:
         reply = await exchange.open()
-    except BackendRefusal as refusal:
+    except Refused as refusal:
         services.metrics.count_refusal(refusal.status)
         await client.respond(refusal.status, refusal.headers, refusal.body)
         return
@@ -38,10 +38,7 @@ async def guard(services: Services, kind: type[Dialect], client: Client, data: b
 async def ask(services: Services, body: Json) -> Json:
     """One whole chat completion, with no server in between."""
     exchange = Exchange(services, Chat, body, "", [])
-    try:
-        reply = await exchange.open()
-    except BackendRefusal as refusal:
-        raise Refused(refusal.status, refusal.body) from None
+    reply = await exchange.open()
     return await _judged(exchange, codec.decode_reply(await reply.read()))
 
 

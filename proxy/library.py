@@ -1,8 +1,9 @@
 """Come Again from Python: the app to mount, and a verdict with no server."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
+
+import msgspec
 
 from ..engine.detect import load_detector
 from ..engine.errors import ComeAgainError
@@ -50,9 +51,8 @@ def score(
     pipeline = Pipeline(Stages(), policy, Turn(dialect.prompt(()), model))
     drafts = enumerate(dialect.read(reply))
     verdicts = [pipeline.score(draft, dialect.prompt((), choice)).verdict for choice, draft in drafts]
-    return codec.decode(codec.encode(riskiest(verdicts)))
+    return msgspec.to_builtins(riskiest(verdicts))
 
 
 def _plain_copy(value: Any) -> codec.Json:
-    plain = dict(value) if isinstance(value, Mapping) else value.model_dump(mode="json", warnings=False)
-    return codec.decode(codec.encode(plain))
+    return msgspec.to_builtins(value, enc_hook=lambda model: model.model_dump(mode="json", warnings=False))

@@ -9,14 +9,7 @@ from .dialects.messages import objects
 
 _REMEMBER_SECONDS = 300
 _MAX_SHAPES = 1024
-_REJECTING = frozenset({400, 403, 422, 500, 501})
 _VARIES_BY_REQUEST = ("user", "metadata", "previous_response_id", "instructions")
-
-
-def rejects_logprobs(status: int, body: bytes) -> bool:
-    return status in _REJECTING and any(
-        word in body.lower() for word in (b"logprob", b"log prob", b"n_probs")
-    )
 
 
 class Rejections:

@@ -10,7 +10,8 @@ from starlette.routing import BaseRoute, Route
 
 from ..engine.errors import BackendError
 from .page import page_routes
-from .served import Refused, list_models
+from .refusals import Refused
+from .served import list_models
 from .services import Services
 from .store.routes import store_routes
 

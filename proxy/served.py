@@ -12,21 +12,10 @@ from ..engine.stages import Sampled, Tokenized
 from . import codec
 from .codec import Json
 from .dialects.chat import Chat
+from .refusals import Refused
 from .upstream import Headers, Upstream
 
 _THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
-
-
-class Refused(BackendError):
-    """The backend answered with an error."""
-
-    def __init__(self, status: int, body: bytes) -> None:
-        try:
-            message = str(codec.decode(body)["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            message = body[:200].decode(errors="replace")
-        super().__init__(f"The backend answered {status}: {message}")
-        self.status = status
 
 
 class ServedModel:

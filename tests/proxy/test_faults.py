@@ -102,6 +102,13 @@ def test_a_client_that_leaves_stops_the_generation(start, backend, stream):
     assert proxy.metric("requests_in_flight") == 0
 
 
+def test_a_gateways_error_page_becomes_an_openai_error(proxy, backend):
+    backend.script = lambda body: web.Response(status=503, text="<h1>Down</h1>", headers={"retry-after": "3"})
+    reply = proxy.post(CHAT, json=request_body())
+    assert (reply.status_code, reply.headers["retry-after"]) == (503, "3")
+    assert reply.json()["error"]["type"] == "server_error"
+
+
 def test_a_slow_reader_holds_the_backend_back(proxy, backend):
     frames, padded = 2000, frame(chunk({}) | {"padding": "x" * 100_000})
     backend.script = lambda body: [padded] * frames
