@@ -32,7 +32,7 @@ class Sequence:
         prompt: list[int],
         sampling: Sampling,
         vocabulary: Vocabulary,
-        deliver: Callable[[Step | Exception], None],
+        deliver: Callable[[Step | Exception], object],
     ) -> None:
         self.choice = choice
         self.tokens = list(prompt)

@@ -19,6 +19,8 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 """For a model that has no chat template of its own."""
+MOST_CHARACTERS_A_TOKEN = 32
+"""Longer texts are refused before they are tokenized, which could take minutes."""
 
 
 class Job:
@@ -96,6 +98,8 @@ class Service:
         ]
 
     def encode(self, text: str, special: bool) -> list[int]:
+        if len(text) > MOST_CHARACTERS_A_TOKEN * (window := self.network.context_window):
+            raise Refusal(f"This model's maximum context length is {window} tokens. The text is far longer.")
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def sampling(self, request: Generation, prompt: list[int]) -> Sampling:

@@ -61,7 +61,7 @@ def test_blocking_with_a_detector_of_another_model_is_a_problem(backend):
 
 
 def test_a_dead_backend_does_not_hide_the_other_findings(monkeypatch):
-    monkeypatch.setattr(diagnosis, "is_installed", lambda *modules: "peft" not in modules)
+    monkeypatch.setattr(diagnosis, "is_installed", lambda *modules: "datasets" not in modules)
     nobody = f"127.0.0.1:{free_port()}"
     code, output = doctor(f"http://{nobody}", "--store", f"redis://:secret@{nobody}")
     assert code == 1

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import signal
 import subprocess
 
 import pytest
@@ -8,7 +9,7 @@ import yaml
 
 from comeagain.cli.settings import Settings
 from support.backend import MODEL, answering, chat, error, scripted_backend
-from support.proxy import free_port, serving, wait_until
+from support.proxy import free_port, serve_process, serving, wait_until
 from support.reports import FixedReprompter, FixedVerifier
 from support.servers import DEPLOY, installed, prometheus
 
@@ -42,11 +43,12 @@ def test_every_dashboard_query_gives_numbers_from_a_running_proxy(tmp_path):
     with (
         scripted_backend() as backend,
         serving(Settings(upstream=backend.url, store=":memory:", **options), **stages) as proxy,
-        serving(Settings(upstream=backend.url, store=dead_store)) as storeless,
+        serve_process("--upstream", backend.url, "--store", dead_store) as storeless,
         prometheus(tmp_path, comeagain=[proxy.url, storeless.url]) as query,
     ):
 
         def unanswered():
+            storeless.process.send_signal(signal.SIGHUP)
             for backend.script in SCRIPTS:
                 storeless.post("/v1/chat/completions", json=ASK)
                 if response_id := proxy.post("/v1/chat/completions", json=ASK).json().get("id"):

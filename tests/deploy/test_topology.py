@@ -78,6 +78,4 @@ def test_stopping_a_replica_under_load_loses_no_request_and_no_verdict(vllm_url,
             assert stored["score"] == last["hallucination"]["score"]
         served = load.accepted.count(staying)
         wait_until(lambda: query("sum(comeagain_verdicts_total)") == [served] and query("sum(up)") == [2])
-        print(
-            f"{len(load.answered)} streams answered and stored, {interrupted} of them during the drain."
-        )
+        print(f"{len(load.answered)} streams answered and stored, {interrupted} of them during the drain.")

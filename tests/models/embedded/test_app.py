@@ -92,6 +92,7 @@ def test_tokenize_and_the_model_list_give_the_context_window(backend, client):
         ({"tools": [{"type": "function"}]}, "tool calls"),
         ({"response_format": {"type": "json_object"}}, "structured output"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": "word " * 100_000}]}, "far longer"),
         ({"messages": []}, "at least one message"),
         ({"max_tokens": 9000}, "maximum context length is 8192"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
