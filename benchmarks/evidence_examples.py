@@ -46,8 +46,6 @@ class Example(NamedTuple):
     @property
     def weight(self) -> float:
         """Most SQuAD answers here are wrong, and most answers from a passage elsewhere are not."""
-        if self.origin == "search":
-            return 0.1
         return 0.4 if self.case.wrong and self.case.prompt.question and self.genre == "reply" else 1.0
 
     @property

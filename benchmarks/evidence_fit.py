@@ -22,9 +22,9 @@ from comeagain.cli.evaluation.evidence_cache import CachedEntailment
 from comeagain.cli.settings import Settings
 from comeagain.engine.detect import load_detector
 from comeagain.engine.statistics import auroc, f1
-from comeagain.engine.verify.check import footing_of, report_on
+from comeagain.engine.verify.check import is_conclusive, report_on
 from comeagain.engine.verify.inference import FEATURES as ENTAILMENT
-from comeagain.engine.verify.weights import Footing, Genre, Join, Scale, Weights, logit
+from comeagain.engine.verify.weights import Genre, Join, Scale, Weights, logit
 
 Scored = tuple[float, float, bool]
 """The evidence's risk, the logprob score, and whether the answer is wrong."""
@@ -89,43 +89,39 @@ def finish_scale(scale: Scale, held_out: Sequence[tuple[Example, list[float]]]) 
     return structs.replace(scale, doubt=doubt, threshold=threshold(answer_risks(scale)[~wrong]))
 
 
-def fit_joins(by_footing: dict[Footing, list[Scored]]) -> dict[Footing, Join]:
-    joins: dict[Footing, Join] = {}
-    right = []
-    for footing, scored in by_footing.items():
-        inputs = [[logit(risk), logit(score)] for risk, score, _ in scored]
-        model = LogisticRegression().fit(inputs, [wrong for *_, wrong in scored])
-        joins[footing] = Join(*np.round([*model.coef_[0].clip(0), *model.intercept_], 3).tolist())
-        right += [joins[footing].score(risk, score) for risk, score, wrong in scored if not wrong]
-    return {footing: structs.replace(join, threshold=threshold(right)) for footing, join in joins.items()}
+def fit_join(scored: Sequence[Scored]) -> Join:
+    inputs = [[logit(risk), logit(score)] for risk, score, _ in scored]
+    model = LogisticRegression().fit(inputs, [wrong for *_, wrong in scored])
+    join = Join(*np.round([*model.coef_[0], *model.intercept_], 3).tolist())
+    right = [join.score(risk, score) for risk, score, wrong in scored if not wrong]
+    return structs.replace(join, threshold=threshold(right))
 
 
 def threshold(right_scores: Iterable[float]) -> float:
     return round(float(quantiles(right_scores, n=100)[99 - FALSE_ALARMS]), 3)
 
 
-def fit(examples: list[Example], names: list[str]) -> tuple[dict[Genre, Scale], dict[Footing, Join]]:
+def fit(examples: list[Example], names: list[str]) -> tuple[dict[Genre, Scale], Join]:
     folds = [fit_claims([each for each in examples if each.fold != fold], names) for fold in range(FOLDS)]
     risks = [(each, list(map(folds[each.fold][each.genre].claim_risk, each.rows))) for each in examples]
     scales = {
         genre: finish_scale(scale, [pair for pair in risks if pair[0].genre == genre])
         for genre, scale in fit_claims(examples, names).items()
     }
-    detector, by_group, by_footing = load_detector("default"), defaultdict(list), defaultdict(list)
+    detector, by_group, scored = load_detector("default"), defaultdict(list), []
     for each in examples:
         unseen, case = folds[each.fold][each.genre], each.case
         scale = structs.replace(scales[each.genre], weights=unseen.weights, bias=unseen.bias)
         report = report_on(each.matches, each.rows, scale)
         by_group[case.group].append((case.wrong, risk := 1 - (report.support or 0)))
         score = detector.detect(case.prompt, case.answer_tokens).score if case.answer_tokens else None
-        if score is not None and each.genre == "reply":
-            by_footing[footing_of(each.origin, report)].append((risk, score, case.wrong))
-    joins = fit_joins(by_footing)
-    for footing, scored in by_footing.items():
-        by_group[f"{footing}, logprobs"] = [(wrong, score) for _, score, wrong in scored]
-        by_group[f"{footing}, joined"] = [(wrong, joins[footing].score(r, s)) for r, s, wrong in scored]
+        if score is not None and each.genre == "reply" and is_conclusive(each.origin, report):
+            scored.append((risk, score, case.wrong))
+    join = fit_join(scored)
+    by_group["logprobs"] = [(wrong, score) for _, score, wrong in scored]
+    by_group["joined"] = [(wrong, join.score(risk, score)) for risk, score, wrong in scored]
     print("; ".join(f"{group} {auroc(*zip(*rows, strict=True)):.3f}" for group, rows in by_group.items()))
-    return scales, joins
+    return scales, join
 
 
 def main(
@@ -149,7 +145,7 @@ def main(
         entailment_model=model,
         detector="default",
         scales={method: scales for method, (scales, _) in fits.items()},
-        joins={method: joins for method, (_, joins) in fits.items()},
+        joins={method: join for method, (_, join) in fits.items()},
         filler=filler(sources, sorted(sources)),
     )
     out.write_bytes(msgspec.json.format(msgspec.json.encode(weights), indent=0) + b"\n")

@@ -20,7 +20,7 @@ from .inference import entailment_features
 from .matching import Match, keys_of
 from .report import EvidenceReport, Label, Passage, SentenceCheck
 from .request import question_of
-from .weights import Footing, Genre, Method, Scale, Weights
+from .weights import Genre, Method, Scale, Weights
 
 ON_TOPIC = 0.4
 """Evidence must hold this share of a claim and its question before it can refute it."""
@@ -38,7 +38,7 @@ class Finding(Struct, kw_only=True):
     report: EvidenceReport
     spans: list[Span] = []
     method: Method = "words"
-    footing: Footing = "firm"
+    conclusive: bool = False
     genre: Genre = "reply"
 
 
@@ -81,7 +81,7 @@ class Checker:
             for start, end in self._unsupported(match)
         ]
         return Finding(
-            report=report, spans=spans, method=method, footing=footing_of(origin, report), genre=genre
+            report=report, spans=spans, method=method, conclusive=is_conclusive(origin, report), genre=genre
         )
 
     def _unsupported(self, match: Match) -> Iterator[tuple[int, int]]:
@@ -112,8 +112,9 @@ def report_on(matches: Sequence[Match], rows: Sequence[Features], scale: Scale) 
     )
 
 
-def footing_of(origin: Origin, report: EvidenceReport) -> Footing:
-    return "weak" if origin == "search" and report.label == "not_enough_info" else "firm"
+def is_conclusive(origin: Origin, report: EvidenceReport) -> bool:
+    """A request's evidence is taken to be complete. A search may simply have missed the fact."""
+    return origin == "request" or report.label != "not_enough_info"
 
 
 def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:

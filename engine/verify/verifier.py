@@ -100,7 +100,7 @@ class EvidenceVerifier:
             return await self._work(Quote(turn.prompt, (await self._find(turn)).passages, expires))
 
     def _join(self, verdict: Verdict, finding: Finding) -> Verdict:
-        if finding.report.support is None:
+        if finding.report.support is None or not finding.conclusive:
             return structs.replace(verdict, evidence=finding.report)
         join, name = self._choose_join(verdict, finding), _NAMES[finding.method]
         return structs.replace(
@@ -117,8 +117,8 @@ class EvidenceVerifier:
         )
 
     def _choose_join(self, verdict: Verdict, finding: Finding) -> Join:
-        fitted = self._weights.joins[finding.method][finding.footing]
-        if verdict.score is not None and (finding.genre == "reply" or finding.footing == "weak"):
+        fitted = self._weights.joins[finding.method]
+        if verdict.score is not None and finding.genre == "reply":
             return fitted
         # The logprob score speaks for one sentence, so it counts for less the more of them there are.
         share = fitted.logprobs / len(finding.report.sentences)

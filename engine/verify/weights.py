@@ -11,8 +11,6 @@ from msgspec import Struct
 
 Genre = Literal["reply", "statement", "prose", "record"]
 """A short answer to a question; a short answer to none; a longer answer; one written from JSON."""
-Footing = Literal["firm", "weak"]
-"""Weak: a search found the subject, and settles nothing. It may simply have missed the fact."""
 Method = Literal["entailment", "words"]
 
 
@@ -63,7 +61,7 @@ class Weights(Struct, frozen=True, kw_only=True):
     detector: str
     """The joins were fitted on this detector's scores."""
     scales: dict[Method, dict[Genre, Scale]]
-    joins: dict[Method, dict[Footing, Join]]
+    joins: dict[Method, Join]
     filler: dict[str, int]
     """For words such as "overall" and "mentions": to how many documents a sound answer added them."""
 

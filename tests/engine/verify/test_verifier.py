@@ -96,6 +96,16 @@ async def test_a_failing_source_is_named_and_other_evidence_still_counts():
     assert (beside.evidence.label, beside.evidence.note) == ("refute", f"{report.note} {WORDS_ONLY}")
 
 
+async def test_a_search_can_refute_a_confident_answer_but_its_silence_changes_nothing():
+    confident = structs.replace(UNSURE, score=0.05)
+    async with searching(searxng_reply(SHIP)) as (built, _):
+        refuted = await verify(built, "1915", confident)
+    async with searching(searxng_reply("The Titanic sank quickly.")) as (built, _):
+        unsettled = await verify(built, "1915", confident)
+    assert refuted.score > refuted.threshold
+    assert (unsettled.score, unsettled.evidence.label) == (0.05, "not_enough_info")
+
+
 async def repair(built, second_answer):
     async def ask(question, passages=()):
         assert SHIP in question
