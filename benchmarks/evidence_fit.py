@@ -86,7 +86,10 @@ def finish_scale(scale: Scale, held_out: Sequence[tuple[Example, list[float]]]) 
     scale = min(scales, key=lambda scale: ((answer_risks(scale) - wrong) ** 2).sum())
     labels, risks = [y for each, _ in held_out for y in each.labels], [r for _, rs in held_out for r in rs]
     doubt = max((step / 20 for step in range(6, 11)), key=lambda doubt: f1(labels, risks, doubt))
-    return structs.replace(scale, doubt=doubt, threshold=threshold(answer_risks(scale)[~wrong]))
+    flagging = threshold(answer_risks(scale)[~wrong])
+    # A short answer is its one claim, so its label and its flag should agree.
+    is_short = held_out[0][0].genre in ("reply", "statement")
+    return structs.replace(scale, doubt=flagging if is_short else doubt, threshold=flagging)
 
 
 def fit_join(scored: Sequence[Scored]) -> Join:

@@ -118,10 +118,7 @@ def is_conclusive(origin: Origin, report: EvidenceReport) -> bool:
 
 
 def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:
-    risk, claim = scale.claim_risk(row), match.claim
-    label: Label = "support"
-    if risk >= scale.doubt or not match.near:
-        label = "refute" if _conflicts(match, row) else "not_enough_info"
+    claim, (label, risk) = match.claim, _weigh(match, row, scale)
     lines = [line for _, line in match.switches if label != "support"]
     lines = lines or [line for line in match.near if line.keys & (match.keys | keys_of(match.asked))]
     quoted = sorted({line.place: line for line in lines if line.source == lines[0].source}.values())
@@ -136,13 +133,20 @@ def _check_claim(match: Match, row: Features, scale: Scale) -> SentenceCheck:
     )
 
 
+def _weigh(match: Match, row: Features, scale: Scale) -> tuple[Label, float]:
+    risk, denies = scale.claim_risk(row), match.claim.denies
+    if risk < scale.doubt and match.near:
+        return ("refute", 1 - risk) if denies else ("support", risk)
+    if _conflicts(match, row):
+        return ("support", 1 - risk) if denies else ("refute", risk)
+    return "not_enough_info", max(risk, 1 - risk) if denies else risk
+
+
 def _conflicts(match: Match, row: Features) -> bool:
     """Entailment models call unrelated text a contradiction, and missing evidence is not refutation."""
     if row["field_opposed"] or row["hours_differ"]:
         return True
-    topic = [term for term in (*match.claim.terms, *match.asked) if term not in match.replaced]
-    shared = sum(term.key in match.near_keys for term in topic) / max(len(topic), 1)
     if "contradiction" in row:
-        return shared >= ON_TOPIC and row["contradiction"] > 0
+        return match.on_topic >= ON_TOPIC and row["contradiction"] > 0
     negated = row["negation_added"] or row["negation_dropped"]
-    return shared >= ON_TOPIC and bool(match.replaced or (negated and not match.unseen))
+    return match.on_topic >= ON_TOPIC and bool(match.replaced or (negated and not match.unseen))

@@ -18,7 +18,10 @@ _FRONTED = re.compile(
     r"|(?:when|where|why|how)\s+(?:is|are|was|were)\s+(?P<subject>.+)",
     re.I | re.S,
 )
-_VERB = re.compile(r"\w (?:is|are|was|were|has|have|had|do|does|did|can|will)\b")
+_AUXILIARY = "is|are|was|were|has|have|had|do|does|did|can|will"
+_VERB = re.compile(rf"\w (?:{_AUXILIARY})\b")
+_POLAR = re.compile(rf"(?P<verb>{_AUXILIARY}) (?P<rest>[^?]+)\??", re.I)
+_PREDICATE = re.compile(r" (?:an?|the|both|in|on|at|from|[a-z]+(?:ed|ing|lt|orn))\b| \S+\Z")
 _YES_OR_NO = re.compile(r"\W*(yes|no)\W*", re.I)
 _CODE = re.compile(r"```(?!json).*?(?:```|\Z)", re.S)
 _PART = re.compile(rf"\S.{{0,{LONGEST_CLAIM - 1}}}(?!\S)|\S{{{LONGEST_CLAIM}}}", re.S)
@@ -48,6 +51,8 @@ class Claim(NamedTuple):
     question: str
     """Empty but for the sentence that answers it."""
     bare: bool
+    denies: bool = False
+    """It is a plain "No", so it says that `statement` is false."""
 
 
 def claims(answer: str, question: str) -> list[Claim]:
@@ -57,13 +62,30 @@ def claims(answer: str, question: str) -> list[Claim]:
         text = answer[start:end]
         if text.endswith("?") or _NO_ANSWER.search(text):
             continue
-        asked = "" if found or text.endswith(":") else question
-        own = terms(_FURNITURE.sub(_blank, _JSON_KEY.sub(_blank, text)))
-        if own or (asked and _YES_OR_NO.fullmatch(text)):
-            bare = bool(asked) and _is_bare(text, own, asked)
-            statement = with_question(text, asked) if bare else _plain(text)
-            found.append(Claim(start, end, text, own, statement, asked, bare))
+        if claim := _claim(start, end, text, "" if found or text.endswith(":") else question):
+            found.append(claim)
     return found
+
+
+def _claim(start: int, end: int, text: str, question: str) -> Claim | None:
+    if polar := _POLAR.fullmatch(question):
+        if reply := _YES_OR_NO.fullmatch(text):
+            return Claim(start, end, text, [], _affirmed(polar), question, True, reply[1].lower() == "no")
+        # What the question suggests may be false, and the sentence may be saying so.
+        question = question if " or " in question else ""
+    own = terms(_FURNITURE.sub(_blank, _JSON_KEY.sub(_blank, text)))
+    bare = bool(question) and _is_bare(text, own, question)
+    statement = with_question(text, question) if bare else _plain(text)
+    return Claim(start, end, text, own, statement, question, bare) if own else None
+
+
+def _affirmed(polar: re.Match[str]) -> str:
+    """ "Is the tower in Rome?" gives "the tower is in Rome."."""
+    verb, rest = polar["verb"].lower(), polar["rest"]
+    predicate = _PREDICATE.search(rest)
+    if verb in ("do", "does", "did") or predicate is None:
+        return f"{rest}."
+    return f"{rest[: predicate.start()]} {verb}{rest[predicate.start() :]}."
 
 
 def _ranges(answer: str) -> Iterator[tuple[int, int]]:
@@ -89,9 +111,6 @@ def _is_bare(text: str, own: list[Term], question: str) -> bool:
 def with_question(answer: str, question: str) -> str:
     """Rough grammar is enough: "When did it sink?" and "1912" give "it sink: 1912."."""
     reply, question = _plain(answer).rstrip("."), question.rstrip("? ")
-    if verdict := _YES_OR_NO.fullmatch(answer):
-        rest = question.partition(" ")[2]
-        return f"{rest}." if verdict[1].lower() == "yes" else f"It is not true that {rest}."
     asking = WH_WORD.search(question)
     if asking is None:
         return f"{question}: {reply}."

@@ -84,7 +84,8 @@ def _facts(match: Match) -> Features:
 def _question(match: Match, filler: Mapping[str, int]) -> Features:
     """Whether the evidence speaks of what was asked, and gives this as the answer."""
     question, asked = match.claim.question, keys_of(match.asked)
-    reply = [term for term in match.claim.terms if term.key not in asked]
+    # A plain yes or no has no terms: its reply is the question itself.
+    reply = [t for t in match.claim.terms if t.key not in asked] if match.claim.terms else match.asked
     lines = [line for line in match.near if line.keys & keys_of(reply)] or match.near
     home = max(lines, key=lambda line: match.share_in(line.keys, reply), default=None)
     beside = match.share_in(home.keys if home else (), match.asked)
@@ -126,7 +127,7 @@ def _novelty(unseen: Sequence[Term], filler: Mapping[str, int]) -> float:
 def _distance(line: Sequence[Term], reply: frozenset[str], asked: frozenset[str]) -> int:
     """In terms, from the reply to the nearest word of the question."""
     first, second = ([i for i, term in enumerate(line) if term.key in keys] for keys in (reply, asked))
-    return min((abs(i - j) for i in first for j in second), default=12)
+    return min((max(abs(i - j), 1) for i in first for j in second), default=12)
 
 
 def _count(found: Sequence[Term], kind: str) -> float:

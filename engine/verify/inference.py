@@ -10,7 +10,7 @@ from .features import Features, genre_of
 from .matching import Match, keys_of
 from .weights import logit
 
-FEATURES = ("entailment", "contradiction", "reply_entailment", "reply_contradiction")
+FEATURES = ("entailment", "contradiction", "reply_entailment", "reply_contradiction", "clash")
 REPLY_TERMS = 4
 PAIRS_BETWEEN_DEADLINES = 8
 
@@ -22,12 +22,12 @@ def entailment_features(
 ) -> list[Features]:
     pairs = [match.pair for match in matches]
     if genre_of(matches) == "reply":
-        pairs.append(_reply_pair(matches[0]))
+        pairs.append(_reply_pair(matches[0]) if matches[0].claim.terms else pairs[0])
     odds = [(logit(each.entailment), logit(each.contradiction)) for each in infer(entailment, pairs, expires)]
     replies = [odds.pop() if len(odds) > len(matches) else (0.0, 0.0)] + [(0.0, 0.0)] * (len(matches) - 1)
-    return [
-        dict(zip(FEATURES, (*own, *reply), strict=True)) for own, reply in zip(odds, replies, strict=True)
-    ]
+    clashes = (max(own[1], 0) * match.on_topic for own, match in zip(odds, matches, strict=False))
+    rows = zip(odds, replies, clashes, strict=True)
+    return [dict(zip(FEATURES, (*own, *reply, clash), strict=True)) for own, reply, clash in rows]
 
 
 def infer(
@@ -43,5 +43,5 @@ def _reply_pair(match: Match) -> tuple[str, str]:
     """The question with only the answer's new words in it. A true sentence can miss the question."""
     claim, asked = match.claim, keys_of(match.asked)
     new = [claim.text[term.start : term.end] for term in claim.terms if term.key not in asked]
-    reply = " ".join(new[:REPLY_TERMS]) or ("something" if claim.terms else claim.text)
+    reply = " ".join(new[:REPLY_TERMS]) or "something"
     return match.near[0].text if match.near else "", with_question(reply, claim.question)

@@ -58,6 +58,12 @@ class Match:
         return found
 
     @cached_property
+    def on_topic(self) -> float:
+        """How much of the claim and its question is in the premise, leaving aside what was replaced."""
+        topic = [term for term in (*self.claim.terms, *self.asked) if term not in self.replaced]
+        return sum(term.key in self.near_keys for term in topic) / max(len(topic), 1)
+
+    @cached_property
     def switches(self) -> list[tuple[Term, Line]]:
         """The claim's mentions of yes-or-no fields that say the opposite, or are unknown."""
         if not self.evidence.switches:

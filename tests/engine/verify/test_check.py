@@ -34,6 +34,8 @@ def check(checker, answer, question="", context=SHIP):
         ("Who was the captain of the Titanic?", "Francis Drake", "refute", ["Francis Drake"]),
         ("", "The Titanic was built in Glasgow.", "refute", ["Glasgow"]),
         ("", "The Titanic was not built in Belfast.", "refute", ["The Titanic was not built in Belfast."]),
+        ("Was the Titanic built in Belfast?", "Yes.", "support", []),
+        ("Was the Titanic built in Belfast?", "No.", "refute", ["No."]),
         ("", "Bananas ripen in Ecuador.", "not_enough_info", ["Bananas ripen in Ecuador"]),
     ],
 )

@@ -42,7 +42,7 @@ def test_other_spellings_match_and_other_values_do_not(written, repeated, matche
     [
         (WHEN, "1912", "the Titanic sink: 1912."),
         ("Who was her captain?", "Edward Smith.", "Edward Smith was her captain."),
-        ("Was the ship built in Belfast?", "No.", "It is not true that the ship built in Belfast."),
+        ("Was the ship built in Belfast?", "No.", "the ship was built in Belfast."),
         (WHEN, "The Titanic sank in 1912.", "The Titanic sank in 1912."),
     ],
 )
