@@ -1,7 +1,7 @@
 // The first view: ask a question, and watch the answer arrive.
 
 import { attempt, chunks, json } from "./api.js";
-import { byId, card, decimal, element, fill } from "./dom.js";
+import { byId, card, element, fill } from "./dom.js";
 import { answerText, outcome, verdictCards } from "./verdict.js";
 
 export async function loadModels() {
@@ -33,7 +33,7 @@ async function ask(signal) {
   }
   if (!record.hallucination) throw new Error("The answer came without a verdict.");
   fill(byId("result"), verdictCards({ ...record, answer: text.textContent }));
-  return `Done: ${outcome(record.hallucination).textContent}, score ${decimal(record.hallucination.score)}.`;
+  return `Done, and ${outcome(record.hallucination).textContent}.`;
 }
 
 function setBusy(busy) {
