@@ -9,7 +9,6 @@ from functools import partial
 from msgspec import Struct
 
 from ..engine.answer import Answer
-from ..engine.errors import ComeAgainError
 from ..engine.pipeline import Pipeline, Stages
 from ..engine.prompt import Message, Prompt
 from ..engine.stages import Detector, Evaluator, Model, Turn, Verifier
@@ -50,12 +49,15 @@ class Row(Struct):
 class Result(Struct):
     row: Row
     verdict: Verdict
-    error: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        return (self.verdict.note or "see the log") if self.verdict.reason == "error" else None
 
 
 @dataclass(frozen=True)
-class _Known:
-    """An evaluator whose one answer is already there."""
+class _Recorded:
+    """An evaluator whose one answer came with its probabilities."""
 
     detector: Detector
     model: str
@@ -72,7 +74,7 @@ class _Known:
 class Scorer:
     policies: Policies
     model: Model
-    evaluator: Evaluator
+    evaluator: Evaluator | None
     verifier: Verifier
     trusts_recordings: bool
 
@@ -82,23 +84,12 @@ class Scorer:
                 yield result
 
     async def _score(self, row: Row) -> Result:
-        turn = Turn(row.prompt, self.model)
-        try:
-            known = await self._probabilities(row, turn)
-        except ComeAgainError as error:
-            detector = self.evaluator.detector
-            verdict = Verdict(reason="error", threshold=detector.threshold, detector=detector.name)
-            return Result(row, verdict, str(error))
-        pipeline = Pipeline(Stages(None, self.verifier, known), self.policies.of(known.model), turn)
-        return Result(row, await pipeline.check(row.answer))
-
-    async def _probabilities(self, row: Row, turn: Turn) -> _Known:
-        """Found outside the pipeline, which would log a failure and go on without its cause."""
-        if row.recorded and self.trusts_recordings:
-            name = row.recorded.model or self.model.name
-            return _Known(self.policies.of(name).detector, name, row.recorded.answer)
-        answer = await self.evaluator.force(turn, row.answer) if row.answer else Answer()
-        return _Known(self.evaluator.detector, self.evaluator.model_name(turn), answer)
+        recorded = row.recorded if self.trusts_recordings else None
+        name = (recorded and recorded.model) or self.model.name
+        policy = self.policies.of(name)
+        forcing = _Recorded(policy.detector, name, recorded.answer) if recorded else self.evaluator
+        pipeline = Pipeline(Stages(None, self.verifier, forcing), policy, Turn(row.prompt, self.model))
+        return Result(row, await pipeline.check(row.answer, by_served_model=recorded is not None))
 
 
 @asynccontextmanager
@@ -118,5 +109,6 @@ async def open_scorer(settings: Settings, rows: Sequence[Row]) -> AsyncIterator[
             model = await stack.enter_async_context(served_model(settings))
         verifier = evidence.build(settings, partial(host.run, "evidence"))
         stack.push_async_callback(verifier.aclose)
-        forcing = evaluator.build(settings, partial(host.run, "evaluator"), policies.of(model.name).detector)
+        own = local or settings.evaluator_detector
+        forcing = evaluator.build(settings, partial(host.run, "evaluator")) if own else None
         yield Scorer(policies, model, forcing, verifier, trusts_recordings=not local)

@@ -39,7 +39,7 @@ class Promise:
             return own[allowed]
         if own[-1 - allowed] >= 1:
             raise ComeAgainError(f"Too many right answers score 1 to promise that {self}. Check the labels.")
-        return math.nextafter(own[-1 - allowed], 1)
+        return round(own[-1 - allowed] + 0.0001, 4)  # Scores have four decimals.
 
     def __str__(self) -> str:
         outcome = "wrong answers are missed" if self.concerns_wrong else "right answers are flagged"

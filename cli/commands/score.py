@@ -68,7 +68,7 @@ def _writer(output: Path | None) -> Iterator[Write]:
 def _json_lines(file: TextIO) -> Write:
     def write(result: Result) -> None:
         row = result.row
-        line = {"id": row.id, "prompt": row.prompt.question, "answer": row.answer, "error": result.error}
+        line = {"id": row.id, "prompt": row.prompt.question, "answer": row.answer}
         present = {key: value for key, value in line.items() if value is not None}
         print(
             json.dumps(present | {"hallucination": msgspec.to_builtins(result.verdict)}),

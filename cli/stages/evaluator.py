@@ -8,12 +8,11 @@ from importlib.resources import as_file, files
 from ...engine.answer import Answer
 from ...engine.detect import TokenDetector, load_detector
 from ...engine.errors import ComeAgainError, require_extra
+from ...engine.evaluator import BackendEvaluator, check_length
 from ...engine.forcing import Forcing
 from ...engine.stages import Detector, Evaluator, Turn
 from ..settings import Settings
 
-MAX_ANSWER = 50_000
-"""Characters. An answer is never cut, so a longer one would hold the model for minutes."""
 BATCH = 32
 DETECTOR_PREFIX = "evaluator:"
 
@@ -21,20 +20,6 @@ SHIPPED = ("openai-community/gpt2", "facebook/bart-large-cnn")
 _SHORT_NAMES = {name.partition("/")[2]: name for name in SHIPPED}
 
 Work = Callable[[Sequence[Forcing]], Awaitable[list[Answer]]]
-
-
-@dataclass(frozen=True)
-class BackendEvaluator:
-    """The served model force-decodes the text."""
-
-    detector: Detector
-
-    def model_name(self, turn: Turn) -> str:
-        return turn.model.name
-
-    async def force(self, turn: Turn, text: str) -> Answer:
-        _check_length(text)
-        return await turn.model.force(turn.prompt, text, max(1, self.detector.alternatives))
 
 
 @dataclass(frozen=True)
@@ -59,7 +44,7 @@ class Batcher:
         self._task: asyncio.Task[None] | None = None
 
     async def force(self, job: Forcing) -> Answer:
-        _check_length(job.text)
+        check_length(job.text)
         result = asyncio.get_running_loop().create_future()
         self._waiting.append((job, result))
         if self._task is None or self._task.done():
@@ -150,16 +135,8 @@ def load_worker(settings: Settings) -> Callable[[Sequence[Forcing]], list[Answer
     return load_evaluator(full_name(settings.evaluator))
 
 
-def build(settings: Settings, work: Work | None, detector: Detector | None = None) -> Evaluator:
-    """`detector` is the ordinary one, which suits the backend's own probabilities."""
-    if settings.evaluator is not None and work is not None:
-        fitted = local_detector(settings.evaluator, settings.evaluator_detector)
-        return LocalEvaluator(full_name(settings.evaluator), fitted, Batcher(work))
-    if detector is None or settings.evaluator_detector is not None:
-        detector = load_detector(settings.evaluator_detector or settings.detector)
-    return BackendEvaluator(detector)
-
-
-def _check_length(text: str) -> None:
-    if len(text) > MAX_ANSWER:
-        raise ComeAgainError(f"The answer has {len(text):,} characters. An evaluator reads {MAX_ANSWER:,}.")
+def build(settings: Settings, work: Work) -> Evaluator:
+    if settings.evaluator is None:
+        return BackendEvaluator(load_detector(settings.evaluator_detector or settings.detector))
+    detector = local_detector(settings.evaluator, settings.evaluator_detector)
+    return LocalEvaluator(full_name(settings.evaluator), detector, Batcher(work))

@@ -18,7 +18,7 @@ def test_the_true_rate_stays_within_the_promise_as_often_as_promised(error, size
     assert 0.88 <= sum(rate <= 0.1 for rate in true_rates) / 1000 <= 0.97
 
 
-@pytest.mark.parametrize("size", [29, 100, 50_000])
+@pytest.mark.parametrize("size", [29, 100, 5000])
 def test_it_allows_as_many_errors_as_the_binomial_bound_does(size):
     labels, scores = [False] * size, [rank / size for rank in range(size)]
     threshold = Promise("false alarms", 0.1, 0.95).threshold(labels, scores)

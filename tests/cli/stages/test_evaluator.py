@@ -68,7 +68,7 @@ async def test_waiting_jobs_share_a_batch_and_outlive_failures_and_clients_who_l
 @pytest.mark.server
 async def test_vllm_finds_a_wrong_capital_riskier_than_the_right_one(vllm_url):
     settings = Settings(upstream=vllm_url)
-    stage = evaluator.build(settings, None)
+    stage = evaluator.build(settings, work=pytest.fail)
     async with served_model(settings) as model:
         texts = [f"The capital of France is {city}." for city in ("Paris", "Lyon")]
         answers = [await stage.force(Turn(FRANCE, model), text) for text in texts]
