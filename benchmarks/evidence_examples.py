@@ -105,12 +105,17 @@ def add_features(each: Example, sources: dict[str, set[str]], entailment: Entail
     each.rows.extend(row | more for row, more in zip(rows, inferred, strict=True))
 
 
-def collect(ragtruth: Path, squad: Path, answers: list[Path]) -> tuple[list[Example], dict[str, set[str]]]:
+def collect(
+    ragtruth: Path, squad: Path, halueval: Path, answers: list[Path]
+) -> tuple[list[Example], dict[str, set[str]]]:
     rows = [row for row in read_records(squad) if not is_held_out(row)]
     labelled = [
         example(c) for row in read_records(ragtruth) if not is_held_out(row) for c in cases_of(row, "")
     ]
     examples = [*labelled, *lone_sentences(labelled), *map(example, drills(rows, DRILLS))]
+    # Only HaluEval's right answers, for their questions that span sentences: length betrays its wrong ones.
+    spanning = (row for row in read_records(halueval) if not is_held_out(row))
+    examples += [example(case) for row in spanning for case in cases_of(row, "") if not case.wrong]
     with indexed(rows) as index:
         for path in answers:
             for case in (recorded_case(recording, path.stem) for recording in read_recordings(path)):

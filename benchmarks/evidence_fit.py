@@ -1,6 +1,6 @@
 """Fits the weights of the evidence check, and prints cross-validated AUROC. docs/evidence.md has the command.
 
-It reads only the fitting parts: RAGTruth's `source_id % 3 == 0` and SQuAD's first ten titles.
+It reads only the rows that `comeagain eval evidence` leaves out.
 """
 
 from collections import defaultdict
@@ -34,7 +34,7 @@ FALSE_ALARMS = 15
 """Per cent."""
 SHRINK, SHARE = 0.5, 2.0
 """Penalties on a weight's size, and on its distance from the mean of the genres."""
-EITHER_SIGN = {"terms", "claims", "place", "lead_in", "asked", "bare", "numbers", "reply_terms"}
+EITHER_SIGN = {"terms", "claims", "place", "lead_in", "asked", "bare", "numbers"}
 """Any other feature may only raise the risk, except entailment, which may only lower it."""
 
 
@@ -123,19 +123,24 @@ def fit(examples: list[Example], names: list[str]) -> tuple[dict[Genre, Scale], 
     join = fit_join(scored)
     by_group["logprobs"] = [(wrong, score) for _, score, wrong in scored]
     by_group["joined"] = [(wrong, join.score(risk, score)) for risk, score, wrong in scored]
-    print("; ".join(f"{group} {auroc(*zip(*rows, strict=True)):.3f}" for group, rows in by_group.items()))
+    print(
+        "; ".join(
+            f"{group} {auroc(*zip(*rows, strict=True)):.3f}" for group, rows in by_group.items() if group
+        )
+    )
     return scales, join
 
 
 def main(
     ragtruth: Path,
     squad: Path,
+    halueval: Path,
     answers: Annotated[list[Path], typer.Argument(help="Recorded answers, with and without passages.")],
     cache: Annotated[Path | None, typer.Option(help="Keeps entailment results between runs.")] = None,
     out: Path = Path("engine/verify/weights.json"),
 ) -> None:
     model = Settings().entailment_model
-    examples, sources = collect(ragtruth, squad, answers)
+    examples, sources = collect(ragtruth, squad, halueval, answers)
     entailment = CachedEntailment(model, cache)
     for each in examples:
         add_features(each, sources, entailment)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pypdf
-from charset_normalizer import from_bytes
 from pypdf.errors import FileNotDecryptedError
 
 from ..engine.verify.passages import cut
@@ -53,11 +52,14 @@ def _encodable(text: str) -> str:
 
 
 def _text(path: Path) -> str:
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    match = from_bytes(path.read_bytes(), cp_isolation=encodings).best()
-    if match is None or "\0" in str(match):
-        raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise Unreadable("it is not text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _pdf(path: Path, warn: Warn) -> list[Section]:

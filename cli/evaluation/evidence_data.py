@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -88,8 +89,8 @@ def _answers(record: Record) -> Iterator[tuple[str, bool]]:
         for system in ("dodeca", "memnet"):
             yield record.text(f"{system}_response"), record.flag(f"{system}_label")
     elif record.column("gpt3_sentences"):  # WikiBio
-        labels = (label != "accurate" for label in record.texts("annotation"))
-        yield from zip(record.texts("gpt3_sentences"), labels, strict=False)
+        labelled = zip(record.require("gpt3_sentences"), record.require("annotation"), strict=False)
+        yield from ((sentence, label != "accurate") for sentence, label in labelled)
     else:
         yield record.text("answer", "response"), record.flag("wrong", "hallucinated")
 
@@ -116,7 +117,9 @@ def _ragtruth(record: Record) -> Case:
 
 
 def is_held_out(record: Record) -> bool:
-    """The weights were fitted on ten titles of SQuAD, and where RAGTruth's `source_id` divides by 3."""
+    """False for the rows of SQuAD, RAGTruth and HaluEval QA that the shipped weights were fitted on."""
+    if record.column("right_answer"):
+        return zlib.crc32(record.text("question").encode(errors="replace")) % 40 != 0
     if record.optional_text("title") in _FITTED_TITLES:
         return False
     source = record.optional_text("source_id") if record.column("source_info") else None

@@ -27,7 +27,7 @@ def has_entailment() -> bool:
 
 
 def require_index() -> None:
-    require_extra("The document index", "index", "tantivy", "pypdf", "charset_normalizer")
+    require_extra("The document index", "index", "tantivy", "pypdf")
 
 
 def check_extras(settings: Settings) -> None:

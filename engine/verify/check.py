@@ -138,6 +138,7 @@ def _weigh(match: Match, row: Features, scale: Scale) -> tuple[Label, float]:
     if risk < scale.doubt and match.near:
         return ("refute", 1 - risk) if denies else ("support", risk)
     if _conflicts(match, row):
+        risk = max(risk, 0.5)
         return ("support", 1 - risk) if denies else ("refute", risk)
     return "not_enough_info", max(risk, 1 - risk) if denies else risk
 

@@ -22,8 +22,9 @@ _AUXILIARY = "is|are|was|were|has|have|had|do|does|did|can|will"
 _VERB = re.compile(rf"\w (?:{_AUXILIARY})\b")
 _POLAR = re.compile(rf"(?P<verb>{_AUXILIARY}) (?P<rest>[^?]+)\??", re.I)
 _PREDICATE = re.compile(r" (?:an?|the|both|in|on|at|from|[a-z]+(?:ed|ing|lt|orn))\b| \S+\Z")
+_OPTIONS = re.compile(r"(?<=\w)[,:] [^,:]{1,80},? or [^,]{1,80}\Z")
 _YES_OR_NO = re.compile(r"\W*(yes|no)\W*", re.I)
-_CODE = re.compile(r"```(?!json).*?(?:```|\Z)", re.S)
+_CODE = re.compile(r"```(?P<json>json\b)?(?P<body>.*?)(?:```|\Z)", re.S)
 _PART = re.compile(rf"\S.{{0,{LONGEST_CLAIM - 1}}}(?!\S)|\S{{{LONGEST_CLAIM}}}", re.S)
 _JSON_KEY = re.compile(r'"([\w -]{1,64})"(?=\s*:)')
 _FURNITURE = re.compile(
@@ -89,12 +90,19 @@ def _affirmed(polar: re.Match[str]) -> str:
 
 
 def _ranges(answer: str) -> Iterator[tuple[int, int]]:
-    for start, end in sentences(_CODE.sub(_blank, answer)):
+    for start, end in sentences(_CODE.sub(_blank_code, answer)):
         yield from (part.span() for part in _PART.finditer(answer, start, end))
 
 
 def _blank(match: re.Match[str]) -> str:
     return " " * len(match[0])
+
+
+def _blank_code(block: re.Match[str]) -> str:
+    """JSON states facts, so only its fences go."""
+    if not block["json"]:
+        return _blank(block)
+    return (" " * (block.start("body") - block.start()) + block["body"]).ljust(len(block[0]))
 
 
 def _plain(text: str) -> str:
@@ -110,7 +118,7 @@ def _is_bare(text: str, own: list[Term], question: str) -> bool:
 
 def with_question(answer: str, question: str) -> str:
     """Rough grammar is enough: "When did it sink?" and "1912" give "it sink: 1912."."""
-    reply, question = _plain(answer).rstrip("."), question.rstrip("? ")
+    reply, question = _plain(answer).rstrip("."), _OPTIONS.sub("", question).rstrip("? ")
     asking = WH_WORD.search(question)
     if asking is None:
         return f"{question}: {reply}."

@@ -84,8 +84,7 @@ def _facts(match: Match) -> Features:
 def _question(match: Match, filler: Mapping[str, int]) -> Features:
     """Whether the evidence speaks of what was asked, and gives this as the answer."""
     question, asked = match.claim.question, keys_of(match.asked)
-    # A plain yes or no has no terms: its reply is the question itself.
-    reply = [t for t in match.claim.terms if t.key not in asked] if match.claim.terms else match.asked
+    reply = match.reply
     lines = [line for line in match.near if line.keys & keys_of(reply)] or match.near
     home = max(lines, key=lambda line: match.share_in(line.keys, reply), default=None)
     beside = match.share_in(home.keys if home else (), match.asked)
@@ -110,7 +109,6 @@ def _question(match: Match, filler: Mapping[str, int]) -> Features:
         "question_apart": 1 - beside,
         "question_elsewhere": match.share_in(best[0].keys, match.asked) - beside if best else 0,
         "question_negated": _negates(question) and not (home and _negates(home.text)),
-        "reply_terms": math.log1p(len(reply)),
         "reply_empty": not reply,
         "reply_unseen": sum(term in match.unseen for term in reply) / max(len(reply), 1),
         "reply_distance": math.log(_distance(home.terms if home else (), keys_of(reply), asked)),

@@ -7,7 +7,7 @@ from ..entailment import Entailment, Inference
 from .claims import with_question
 from .deadline import until
 from .features import Features, genre_of
-from .matching import Match, keys_of
+from .matching import Match
 from .weights import logit
 
 FEATURES = ("entailment", "contradiction", "reply_entailment", "reply_contradiction", "clash")
@@ -41,7 +41,7 @@ def infer(
 
 def _reply_pair(match: Match) -> tuple[str, str]:
     """The question with only the answer's new words in it. A true sentence can miss the question."""
-    claim, asked = match.claim, keys_of(match.asked)
-    new = [claim.text[term.start : term.end] for term in claim.terms if term.key not in asked]
+    claim = match.claim
+    new = [claim.text[term.start : term.end] for term in match.reply]
     reply = " ".join(new[:REPLY_TERMS]) or "something"
     return match.near[0].text if match.near else "", with_question(reply, claim.question)

@@ -39,6 +39,14 @@ class Match:
         return self.premise, self.claim.statement
 
     @cached_property
+    def reply(self) -> list[Term]:
+        """What the claim adds to its question. A yes, a no or a choice between options adds no word."""
+        if not self.claim.terms:
+            return self.asked
+        new = [term for term in self.claim.terms if term.key not in keys_of(self.asked)]
+        return new or (self.claim.terms if " or " in self.claim.question else [])
+
+    @cached_property
     def misplaced(self) -> list[Term]:
         """Names and numbers that the evidence has, but not where it speaks of this."""
         facts = (term for term in self.claim.terms if term.kind != "word" and term not in self.unseen)

@@ -55,6 +55,11 @@ def test_code_courtesies_and_admissions_are_not_claims():
     assert [claim.text for claim in claims(answer, "")] == ["It sank."]
 
 
+def test_the_values_of_json_are_claims_and_its_keys_are_not():
+    first, second = claims('```json\n{"sinkingYear": 1912}\n```\nIt sank.', "")
+    assert ([term.key for term in first.terms], second.text) == (["1912"], "It sank.")
+
+
 @pytest.mark.parametrize(
     ("message", "question"),
     [
