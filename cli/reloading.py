@@ -21,6 +21,8 @@ _POLL_SECONDS = 1.0
 @asynccontextmanager
 async def reloading(services: Services, plan: Plan, source: SettingsSource) -> AsyncIterator[None]:
     reloader, loop = _Reloader(services, plan, source), asyncio.get_running_loop()
+    # A worker that replaces another starts from the first settings, and the files may have changed since.
+    reloader.catch_up()
     loop.add_signal_handler(signal.SIGHUP, reloader.reload)
     watcher = asyncio.create_task(reloader.watch())
     try:
@@ -36,6 +38,10 @@ class _Reloader:
         self._source = source
         self._files = self._files_of(plan.given)
         self._seen = self._stamps()
+
+    def catch_up(self) -> None:
+        if any(changed > self._plan.made_ns for _, changed, _ in self._seen.values()):
+            self.reload()
 
     async def watch(self) -> None:
         while True:
@@ -68,5 +74,5 @@ class _Reloader:
         for path in self._files:
             with suppress(OSError):
                 status = path.stat()
-                stamps[path] = (status.st_ino, status.st_mtime_ns, status.st_size)
+                stamps[path] = (status.st_ino, status.st_ctime_ns, status.st_size)
         return stamps

@@ -1,6 +1,7 @@
 """Works out what is on, and why, and starts the child processes that this needs."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Plan:
     can_reprompt: bool = False
     default_reprompt: RepromptMode = "off"
     notes: list[str] = field(default_factory=list)
+    made_ns: int = field(default_factory=time.time_ns)
 
     def complete(self, settings: Settings) -> Settings:
         """`settings`, with what they leave open decided."""

@@ -11,7 +11,7 @@ from .prompt import Prompt
 from .stages import Attempt
 from .verdict import Verdict
 
-_JSON_START = re.compile(r"\s*(?:```json|\{|\[\s*[\[{\"\d\]-])")
+_JSON_START = re.compile(r"\s*(?:```json|\{|\[\s*(?:[\[{\"\d\]-]|\Z))")
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .align import align
 from .answer import Answer, Token
 
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)(</think>\s*|\Z)", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -20,6 +20,8 @@ class Draft:
     calls_tool: bool = False
     refused: bool = False
     truncated: bool = False
+    unwritten: bool = False
+    """The backend will write the answer later, out of our sight."""
     malformed: bool = False
     """Some logprobs could not be read."""
 
@@ -35,7 +37,8 @@ class Draft:
         """The answer, and where it starts in the text: after an echoed prompt or inline reasoning."""
         text, reasoning = self.text, "".join(self.reasoning)
         start = len(self.echo) if text.startswith(self.echo) else 0
-        if inline := _INLINE_REASONING.match(text, start):
+        # Thinking that is never closed, in an answer that was not cut off, is all the answer there is.
+        if (inline := _INLINE_REASONING.match(text, start)) and (inline[2] or self.truncated):
             start, reasoning = inline.end(), inline[1]
         answer = align(text[start:], self._tokens_after_echo() if start else self.tokens, reasoning)
         answer.calls_tool, answer.refused, answer.truncated = self.calls_tool, self.refused, self.truncated

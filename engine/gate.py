@@ -48,7 +48,8 @@ class Gate:
             self._pending = self._pending[ends[-1] :]
 
     def _must_hold_whole(self, draft: Draft) -> bool:
-        if draft.echo or draft.malformed or (draft.reasoning and not self._policy.stream_reasoning):
+        held_reasoning = draft.reasoning and not self._policy.stream_reasoning
+        if held_reasoning or draft.echo or draft.malformed or draft.calls_tool:
             return True
         text = self._answer.text
         return looks_like_json(text) or text[:32].lstrip().startswith("<think>")
@@ -57,6 +58,9 @@ class Gate:
         sentence = self._answer.text[self.cleared_text : end]
         try:
             used = self._align(sentence, draft)
+            if not used and sentence.strip():
+                # Its logprobs may yet come, at the end.
+                return False
             score = self._reading.so_far(self._answer, end)
         except Exception:
             log.exception("The score stage failed.")

@@ -97,6 +97,8 @@ class Pipeline:
         unreadable = draft.malformed or bool(draft.tokens and not answer.tokens)
         if unreadable and detection.reason in (None, "no_logprobs"):
             detection = Detection(reason="bad_logprobs")
+        elif draft.unwritten:
+            detection = Detection(reason="no_logprobs", note="Background responses are not checked.")
         self.count_time("score", began)
         return self._attempt(answer, detection, detector, self.model), start
 

@@ -14,7 +14,9 @@ Hold = Literal["sentence", "whole"]
 NOTICE = "\n\n(This answer may be inaccurate. Please check it against a reliable source.)"
 REPLACEMENT = "I can't give a reliable answer to that."
 
-_STRENGTH = get_args(Action)
+
+def is_stronger(action: Action, other: Action) -> bool:
+    return get_args(Action).index(action) > get_args(Action).index(other)
 
 
 class PolicyError(ComeAgainError):
@@ -81,7 +83,7 @@ class Policy:
         return replace(policy, ceiling=options.threshold)
 
     def _action(self, wanted: Action | None) -> Action:
-        if wanted and _STRENGTH.index(wanted) < _STRENGTH.index(self.action) and not self.allow_loosening:
+        if wanted and is_stronger(self.action, wanted) and not self.allow_loosening:
             raise PolicyError(f"comeagain.action may not be weaker than the operator's {self.action!r}.")
         return wanted or self.action
 

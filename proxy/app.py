@@ -31,6 +31,7 @@ Handler = Callable[[Client, bytes], Awaitable[None]]
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _EXPOSED = ("x-hallucination-flagged", "x-hallucination-score", "x-request-id", "retry-after")
 _CLIENT_LEFT = 499
+_UPLOAD_SECONDS = 120
 
 
 class App:
@@ -101,7 +102,7 @@ class App:
                 raise ApiError(
                     429, f"More than {settings.max_concurrency} requests are under way.", "overloaded"
                 )
-            body = await client.body(settings.max_body_bytes)
+            body = await client.body(settings.max_body_bytes, min(settings.timeout, _UPLOAD_SECONDS))
             await client.while_connected(handler(client, body))
         except ClientLeft:
             raise

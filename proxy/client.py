@@ -40,18 +40,24 @@ class Client:
     def header(self, name: bytes) -> bytes | None:
         return next((value for key, value in self.headers if key == name), None)
 
-    async def body(self, limit: int) -> bytes:
+    async def body(self, limit: int, seconds: float) -> bytes:
         declared = self.header(b"content-length") or b""
-        parts, size = [], 0
-        while size <= limit and not (declared.isdigit() and int(declared) > limit):
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if size <= limit and not message.get("more_body"):
-                return b"".join(parts)
-        raise ApiError(413, f"The request body is larger than {limit} bytes.", code="body_too_large")
+        if declared.isdigit() and int(declared) > limit:
+            raise _too_large(limit)
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(seconds):
+                while more and len(body) <= limit:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientLeft
+                    body += message.get("body", b"")
+                    more = message.get("more_body")
+        except TimeoutError:
+            raise ApiError(408, f"The request body took over {seconds:g} s.", code="body_timeout") from None
+        if len(body) > limit:
+            raise _too_large(limit)
+        return bytes(body)
 
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status
@@ -95,3 +101,7 @@ class Client:
             timer.cancel()
             for watcher in watchers:
                 watcher.cancel()
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The request body is larger than {limit} bytes.", code="body_too_large")

@@ -11,7 +11,7 @@ from ..engine.delivery import Delivery, act
 from ..engine.draft import Draft
 from ..engine.errors import BackendError
 from ..engine.pipeline import Pipeline
-from ..engine.policy import Options, Policy, PolicyError
+from ..engine.policy import Options, Policy, PolicyError, is_stronger
 from ..engine.stages import Attempt, Turn
 from . import codec
 from .codec import Json
@@ -60,6 +60,9 @@ class Exchange:
     async def open(self) -> Reply:
         """Reprompt, and send the request on."""
         dialect, pipeline = self.dialect, self.pipeline
+        if dialect.streamed and pipeline.model and self._options and self._options.action == "block":
+            # Once a stream has begun, it is too late for an error status.
+            self._require_threshold()
         if question := await pipeline.reprompt(dialect.ends_with_question):
             try:
                 return await self._send(dialect, self._asking(dialect, question))
@@ -72,15 +75,20 @@ class Exchange:
 
     def answered_by(self, model: str) -> None:
         """A request that names an alias, or no model, still gets the policy of the one that answers."""
-        pipeline = self.pipeline
+        pipeline, policies = self.pipeline, self._policies
         if model and model != pipeline.model:
-            if model in self._policies.by_model and pipeline.model not in self._policies.by_model:
+            own, named = policies.by_model.get(model), policies.by_model.get(pipeline.model)
+            if own and (named is None or is_stronger(own.action, named.action)):
                 pipeline.policy = self._policy_of(model)
             pipeline.model = model
-        client_chose = self._options is not None and self._options.action == "block"
-        if client_chose and pipeline.policy.blocks_blindly(pipeline.model):
-            message = "The detector was not fitted on this model, so block needs comeagain.threshold."
-            raise ApiError(400, message, code="threshold_needed", param="comeagain.threshold")
+        self._require_threshold()
+
+    def _require_threshold(self) -> None:
+        if self.pipeline.policy.blocks_blindly(self.pipeline.model):
+            operators = self._policies.of(self.pipeline.model).action == "block"
+            needed = "the operator to set a threshold" if operators else "comeagain.threshold"
+            message = f"The detector was not fitted on this model, so block needs {needed}."
+            raise ApiError(500 if operators else 400, message, code="threshold_needed")
 
     async def conclude(self, draft: Draft, choice: int, released: int | None = None) -> Result:
         """Judge one choice, ask again if it is flagged, and act. `released` counts text already streamed."""
@@ -153,7 +161,7 @@ class Exchange:
 
     def _policy_of(self, model: str) -> Policy:
         policy = with_options(self._policies.of(model), self._options)
-        if policy.action == "block" and (option := self.dialect.unguardable_option()):
+        if option := self.dialect.unguardable_option(policy.action):
             message = f"Answers to this model are checked before they are sent, which {option} would prevent."
             raise ApiError(400, message, code="unguardable_option", param=option)
         return policy

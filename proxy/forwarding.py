@@ -3,16 +3,15 @@
 import re
 from urllib.parse import quote
 
-from ..engine.verdict import Verdict
 from . import codec
 from .client import JSON_TYPE, Client
 from .dialects.base import VERDICT_KEY
-from .errors import ApiError
 from .services import Services
+from .stored_responses import cleared_verdict, own_verdict
 from .upstream import Reply
 
-_ALWAYS = re.compile(r"GET /v1/models(/.+)?|POST /v1/embeddings|DELETE /v1/responses/[\w.-]+")
-_STORED_ANSWER = re.compile(r"GET /v1/responses/([\w.-]+)|POST /v1/responses/([\w.-]+)/cancel")
+_ALWAYS = re.compile(r"GET /v1/models(/.+)?|POST /v1/embeddings")
+_STORED_ANSWER = re.compile(r"(?:GET|DELETE) /v1/responses/([\w.-]+)|POST /v1/responses/([\w.-]+)/cancel")
 # The backend would resolve these, and could be led from an open path to a closed one.
 _DETOUR = re.compile(r"(^|/)\.\.?(/|$)|//|[\\%?#\x00-\x1f]")
 
@@ -31,7 +30,11 @@ def is_forwarded(services: Services, method: str, path: str) -> bool:
 async def forward(services: Services, client: Client, body: bytes) -> None:
     method, path, query = client.scope["method"], client.scope["path"], client.scope["query_string"]
     stored = _STORED_ANSWER.fullmatch(f"{method} {path}")
-    verdict = await _cleared_verdict(services, client, stored[1] or stored[2]) if stored else None
+    verdict = None
+    if stored and method == "DELETE":
+        await own_verdict(services, client.owner, stored[1])
+    elif stored:
+        verdict = await cleared_verdict(services, client.owner, stored[1] or stored[2])
     target = quote(path, safe="/:@") + (f"?{query.decode('latin-1')}" if query else "")
     content_type = (client.header(b"content-type") or b"").decode("latin-1")
     with await services.upstream.send(method, target, body or None, client.headers, content_type) as reply:
@@ -43,17 +46,6 @@ async def forward(services: Services, client: Client, body: bytes) -> None:
             await client.respond(200, [JSON_TYPE], codec.encode(response))
         else:
             await client.respond(reply.status, reply.headers, await reply.read())
-
-
-async def _cleared_verdict(services: Services, client: Client, response_id: str) -> Verdict | None:
-    """The backend stores an answer as written, so under `block` it must be known to have passed."""
-    entry = await services.store.get(client.owner, response_id) if services.store else None
-    if entry and entry.verdict.released is not None:
-        raise ApiError(403, "This response was blocked, so it cannot be retrieved.", code="blocked_response")
-    if entry is None and services.policies.any_blocks:
-        message = "Answers are checked before they are sent, and there is no verdict for this response."
-        raise ApiError(403, message, code="unchecked_response")
-    return entry.verdict if entry else None
 
 
 async def _pipe(reply: Reply, client: Client) -> None:

@@ -14,6 +14,7 @@ from .recording import record
 from .refusals import Refused
 from .relay import Relay
 from .services import Services
+from .stored_responses import cleared_verdict
 from .upstream import Headers, Reply
 
 _FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
@@ -21,6 +22,12 @@ _FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
 
 async def guard(services: Services, kind: type[Dialect], client: Client, data: bytes) -> None:
     exchange = Exchange(services, kind, codec.decode_request(data), client.owner, client.headers)
+    # A model asked to repeat a blocked answer would do so with confidence.
+    earlier = exchange.dialect.body.get("previous_response_id")
+    if isinstance(earlier, str) and (
+        services.policies.any_blocks or exchange.pipeline.policy.action == "block"
+    ):
+        await cleared_verdict(services, client.owner, earlier)
     try:
         reply = await exchange.open()
     except Refused as refusal:

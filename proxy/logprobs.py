@@ -33,7 +33,11 @@ def read_columns(draft: Draft, logprobs: Json) -> None:
         columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs.get("top_logprobs") or ()
         draft.tokens += [
             # The first token of an echoed prompt has no probability.
-            Token(_text(text), float(logprob or 0), [Alternative(*pair) for pair in (top or {}).items()])
+            Token(
+                _text(text),
+                float(logprob or 0),
+                [Alternative(t, _logprob(v)) for t, v in (top or {}).items()],
+            )
             for text, logprob, top in zip_longest(*columns)
         ]
     except (TypeError, KeyError, AttributeError, ValueError, OverflowError):
@@ -49,19 +53,22 @@ def trim_entries(entries: Any, alternatives: int) -> None:
 def trim_columns(logprobs: Json, alternatives: int) -> None:
     """Keep the best alternatives, and the sampled token, which this API always lists."""
     for sampled, top in zip(logprobs.get("tokens") or (), logprobs.get("top_logprobs") or (), strict=False):
-        for text in sorted(top or (), key=lambda text: -top[text])[alternatives:]:
+        for text in sorted(top or (), key=lambda text: -_logprob(top[text]))[alternatives:]:
             if text != sampled:
                 del top[text]
 
 
 def _token(entry: Json) -> Token:
-    top = [Alternative(_text(each["token"]), _logprob(each)) for each in entry.get("top_logprobs") or ()]
-    return Token(_text(entry["token"]), _logprob(entry), top)
+    top = [
+        Alternative(_text(each["token"]), _logprob(each["logprob"]))
+        for each in entry.get("top_logprobs") or ()
+    ]
+    return Token(_text(entry["token"]), _logprob(entry["logprob"]), top)
 
 
-def _logprob(entry: Json) -> float:
+def _logprob(value: Any) -> float:
     # Servers that cannot write minus infinity write null.
-    return float("-inf") if entry["logprob"] is None else float(entry["logprob"])
+    return float("-inf") if value is None else float(value)
 
 
 def _text(value: Any) -> str:

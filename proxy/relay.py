@@ -28,7 +28,7 @@ class Relay:
         self._holds = False
         self._response_id: object = None
         self._identified = False
-        self._over = False
+        self._over = self._declared_over = False
         self._last_write = time.monotonic()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -62,7 +62,7 @@ class Relay:
                 if self._over:
                     break
             self._over = self._over or not data
-        if not self._stream.complete:
+        if not self._stream.is_complete(self._declared_over):
             raise BackendFault("disconnected", "The backend ended the stream before the answer was finished.")
         if self._stream.ends_with_done:
             self._outgoing.append(sse.write_frame(b"", sse.DONE))
@@ -73,7 +73,7 @@ class Relay:
             self._outgoing += [sse.write_frame(head, None)] if head else []
             return []
         if data.rstrip() == sse.DONE:
-            self._over = True
+            self._over = self._declared_over = True
             return []
         payload = codec.decode_reply(data)
         if error := self._stream.failure(payload):
@@ -106,10 +106,11 @@ class Relay:
         """Hold an event and release what is clear. True if the generation can stop here."""
         pipeline = self._exchange.pipeline
         if lane.index in self._closed:
+            self._outgoing += map(self._stream.write, self._stream.after_the_end(event))
             return False
         if event.kind == "reasoning" and pipeline.policy.stream_reasoning and not lane.draft.length:
-            self._outgoing += map(self._stream.write, (*lane.held, event))
-            lane.held.clear()
+            lane.held.append(event)
+            self._let_go(lane, len(lane.held))
             return False
         event.text_end, event.token_end = lane.draft.length, len(lane.draft.tokens)
         lane.held.append(event)
@@ -133,7 +134,11 @@ class Relay:
                 break
             if event.kind == "text":
                 count, self._released[lane.index] = position, event.text_end
+        self._let_go(lane, count)
+
+    def _let_go(self, lane: Lane, count: int) -> None:
         self._outgoing += map(self._stream.write, lane.held[:count])
+        lane.introduced |= count > 0
         del lane.held[:count]
 
     def _stays_blocked(self, lane: Lane) -> bool:

@@ -73,7 +73,7 @@ class Upstream:
         self._session: aiohttp.ClientSession | None = None
         key = settings.upstream_key
         self._own_headers = [("content-type", "application/json")]
-        self._own_headers += [("authorization", f"Bearer {key.get_secret_value()}")] if key else []
+        self._own_headers += [("authorization", f"Bearer {key.get_secret_value().strip()}")] if key else []
         # A key that opens this proxy means nothing to the backend, and should not travel further.
         self._not_sent = _NOT_SENT | {b"authorization"} if key or settings.api_keys else _NOT_SENT
 

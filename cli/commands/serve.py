@@ -37,26 +37,34 @@ def command(source: SettingsSource) -> None:
         from ..startup import started
 
         with started(settings) as plan:
+            with _explaining(settings):
+                listener.listen(_BACKLOG)
             _announce(plan, listener)
             _run(plan, source, listener)
 
 
 def _bound(settings: Settings) -> socket.socket:
     """Bound before any model loads, so that a port in use is reported at once."""
-    try:
+    with _explaining(settings):
         family, kind, protocol, _, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _explaining(settings: Settings) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ComeAgainError(
                 f"Port {settings.port} is already in use. Choose another with --port."
             ) from None
         raise ComeAgainError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from None
-    return listener
 
 
 @contextmanager

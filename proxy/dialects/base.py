@@ -10,6 +10,7 @@ from ...engine.delivery import Delivery
 from ...engine.draft import Draft
 from ...engine.pause_filter import PauseFilter
 from ...engine.prompt import Prompt
+from ...engine.verdict import Action
 from ..codec import Json
 from ..errors import ApiError
 
@@ -44,7 +45,10 @@ class Dialect(ABC):
         twin.streamed, twin.asked = False, 0
         return twin
 
-    def unguardable_option(self) -> str | None:
+    def unguardable_option(self, action: Action) -> str | None:
+        """An option of the request that would keep `action` from being applied."""
+        if action != "block":
+            return None
         return next((name for name in self.unguardable_options if self.body.get(name)), None)
 
     def with_logprobs(self, body: Json, alternatives: int) -> Json:
@@ -102,6 +106,8 @@ class Lane:
     draft: Draft
     pauses: PauseFilter | None = None
     finished: bool = False
+    introduced: bool = False
+    """The client has been told who speaks."""
     held: list["Event"] = field(default_factory=list)
 
 
@@ -141,9 +147,13 @@ class StreamDialect(ABC):
     @abstractmethod
     def error_frame(self, error: ApiError) -> bytes: ...
 
-    @property
     @abstractmethod
-    def complete(self) -> bool: ...
+    def is_complete(self, declared: bool) -> bool:
+        """`declared`: the backend has said that the stream is over."""
+
+    def after_the_end(self, event: Event) -> Sequence[Event]:
+        """What may pass, under `block`, of an event that follows its lane's verdict."""
+        return ()
 
     @property
     def can_stop_early(self) -> bool:

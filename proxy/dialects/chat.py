@@ -34,7 +34,7 @@ def is_structured(body: Json) -> bool:
 class Chat(ChoicesDialect):
     path = "/v1/chat/completions"
     conversation_key = "messages"
-    unguardable_options = (*Dialect.unguardable_options, "audio")
+    unguardable_options = (*Dialect.unguardable_options, "audio", "echo")
 
     def __init__(self, body: Json) -> None:
         super().__init__(body)

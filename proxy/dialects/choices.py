@@ -103,7 +103,10 @@ class ChoicesStream(StreamDialect):
             return Event(head, payload, lane, "text")
         if len(draft.reasoning) > thoughts:
             return Event(head, payload, lane, "reasoning")
-        return Event(head, payload, None if _only_opens(choice) and not lane.held else lane)
+        if _only_opens(choice) and not lane.held:
+            lane.introduced = True
+            return Event(head, payload)
+        return Event(head, payload, lane)
 
     def write(self, event: Event) -> bytes:
         return b"%bdata: %b\n\n" % (event.head, codec.encode(event.payload))
@@ -118,12 +121,15 @@ class ChoicesStream(StreamDialect):
             payload.update({"usage": self._swapped_usage} if payload.get("usage") else {})
             drop_echoes(payload)
         choice = self._dialect.deliver(payload, choice, "delta", delivery)
+        replaced = bool(swapped) or delivery.kind == "block"
         if isinstance(choice.get("delta"), dict):
+            if replaced and not lane.introduced:
+                choice["delta"]["role"] = "assistant"
             # The one place where openai-python's stream helper keeps an unknown field.
             choice["delta"][VERDICT_KEY] = delivery.verdict
         self._verdicts.append(delivery.verdict)
         payload.update({"choices": [choice], VERDICT_KEY: riskiest(self._verdicts)})
-        return [last] if swapped or delivery.kind == "block" else [*lane.held, last]
+        return [last] if replaced else [*lane.held, last]
 
     def failure(self, payload: Json) -> ApiError | None:
         error = payload.get("error")
@@ -132,9 +138,13 @@ class ChoicesStream(StreamDialect):
     def error_frame(self, error: ApiError) -> bytes:
         return self.write(Event(b"", error.body()))
 
-    @property
-    def complete(self) -> bool:
-        return bool(self._lanes) and all(lane.finished for lane in self._lanes.values())
+    def is_complete(self, declared: bool) -> bool:
+        # A backend may ignore `n`, so its word is taken for how many choices there are.
+        expected = 1 if declared else self._dialect.choice_count
+        return len(self._lanes) >= expected and all(lane.finished for lane in self._lanes.values())
+
+    def after_the_end(self, event: Event) -> Sequence[Event]:
+        return (Event(event.head, event.payload | {"choices": []}),) if event.payload.get("usage") else ()
 
     @property
     def can_stop_early(self) -> bool:

@@ -1,6 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from ...engine.prompt import Message, Prompt
 from ..codec import Json
@@ -22,6 +23,7 @@ class Completions(ChoicesDialect):
     def _logprob_options(self, alternatives: int) -> Json:
         return {"logprobs": alternatives}
 
+    @cached_property
     def _prompts(self) -> list[str]:
         """One for each prompt of a batch. A prompt given as token ids has no text."""
         prompt = self.body.get("prompt")
@@ -29,12 +31,12 @@ class Completions(ChoicesDialect):
         return [each if isinstance(each, str) else "" for each in batch]
 
     def _prompt_of(self, choice: int) -> str:
-        prompts = self._prompts()
+        prompts = self._prompts
         return prompts[min(max(choice // super().choice_count, 0), len(prompts) - 1)]
 
     @property
     def choice_count(self) -> int:
-        return super().choice_count * len(self._prompts())
+        return super().choice_count * len(self._prompts)
 
     def clean_history(self, notices: Sequence[str]) -> None:
         for notice in notices if isinstance(self.body.get("prompt"), str) else ():

@@ -6,6 +6,7 @@ from ...engine.delivery import Delivery
 from ...engine.draft import Draft
 from ...engine.pause_filter import without_pauses
 from ...engine.prompt import Message, Prompt
+from ...engine.verdict import Action
 from ..codec import Json
 from ..errors import ReportedError, bad_response
 from ..logprobs import read_entries, trim_entries
@@ -16,6 +17,9 @@ from .output_items import mark_blocked, message_item, text_part, text_parts
 from .responses_stream import ResponsesStream
 
 _LOGPROBS = "message.output_text.logprobs"
+_CLIENT_CALLS = frozenset(
+    f"{tool}_call" for tool in ("function", "custom_tool", "computer", "local_shell", "shell", "apply_patch")
+)
 
 
 class Responses(Dialect):
@@ -24,14 +28,21 @@ class Responses(Dialect):
     # With an id of its choosing, a client could store an answer under another answer's verdict.
     unguardable_options = (
         *Dialect.unguardable_options,
-        "background",
         "enable_response_messages",
         "request_id",
     )
 
-    def unguardable_option(self) -> str | None:
-        hides_reasoning = self.body.get("include_reasoning", True) not in (True, None)
-        return "include_reasoning" if hides_reasoning else super().unguardable_option()
+    def unguardable_option(self, action: Action) -> str | None:
+        if action != "flag" and self.body.get("background"):
+            return "background"
+        if action == "block" and self.body.get("include_reasoning", True) not in (True, None):
+            return "include_reasoning"
+        return super().unguardable_option(action)
+
+    def with_logprobs(self, body: Json, alternatives: int) -> Json:
+        # We never see a background answer being written, and the client would get our logprobs with it.
+        unseen = body.get("background") and not self.streamed
+        return body if unseen else super().with_logprobs(body, alternatives)
 
     @property
     def can_swap_mid_stream(self) -> bool:
@@ -75,7 +86,8 @@ class Responses(Dialect):
             raise ReportedError(reply["error"])
         if not isinstance(reply.get("output"), list):
             raise bad_response("a response without a list of output items")
-        draft = Draft(truncated=reply.get("status") == "incomplete")
+        status = reply.get("status")
+        draft = Draft(truncated=status == "incomplete", unwritten=status in ("queued", "in_progress"))
         for item in objects(reply["output"]):
             self._read_item(item, draft)
         self.tidy_response(reply)
@@ -85,7 +97,7 @@ class Responses(Dialect):
         kind = str(item.get("type"))
         if kind == "reasoning":
             draft.reasoning.append(messages.text_of(item.get("content")))
-        draft.calls_tool |= kind.endswith("_call")
+        draft.calls_tool |= kind in _CLIENT_CALLS
         draft.refused |= any(part.get("type") == "refusal" for part in objects(item.get("content")))
         for part in text_parts(item):
             draft.add_text(without_pauses(part["text"]) if self.drops_pauses else part["text"])

@@ -163,8 +163,7 @@ class ResponsesStream(StreamDialect):
         # The API documents the fields at the top level, and the SDKs raise only if they are under `error`.
         return self.write(self._event(error.body()["error"] | error.body() | {"type": "error"}))
 
-    @property
-    def complete(self) -> bool:
+    def is_complete(self, declared: bool) -> bool:
         return self._lane.finished
 
 

@@ -1,8 +1,6 @@
 """The store in Redis or Valkey, which replicas share."""
 
-import hashlib
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -31,7 +29,6 @@ VERDICTS = "comeagain:verdicts"
 FEEDBACK = "comeagain:feedback"
 DAY = 24 * 3600
 CACHE_SECONDS = 3600
-NONCE_BYTES = 16
 TIMEOUT_SECONDS = 1.0
 
 # Removes up to 1,000 records that are too old or too many, and returns their number.
@@ -141,23 +138,15 @@ class RedisDatabase:
 
     def cached(self, key: str) -> bytes | None:
         with self._connected() as client:
-            sealed = client.get(_cache_entry(key))
-        return sealed and _masked(sealed[NONCE_BYTES:], key, sealed[:NONCE_BYTES])
+            return client.get(_cache_entry(key))
 
     def cache(self, key: str, value: bytes) -> None:
-        nonce = os.urandom(NONCE_BYTES)
         with self._connected() as client:
-            client.set(_cache_entry(key), nonce + _masked(value, key, nonce), ex=CACHE_SECONDS)
+            client.set(_cache_entry(key), value, ex=CACHE_SECONDS)
 
 
 def _cache_entry(key: str) -> str:
-    return f"comeagain:cache:{hashlib.sha256(key.encode()).hexdigest()}"
-
-
-def _masked(data: bytes, key: str, nonce: bytes) -> bytes:
-    """Its own inverse. Rewrites are users' text, so only one who knows the question may read them."""
-    stream = hashlib.shake_256(nonce + key.encode()).digest(len(data))
-    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
+    return f"comeagain:cache:{key}"
 
 
 def _times(table: str) -> str:

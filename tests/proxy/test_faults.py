@@ -250,3 +250,13 @@ def test_verdicts_are_counted_under_a_bounded_set_of_models(start, backend):
     assert proxy.metric("verdicts_total", outcome="clear") == proxy.metric("hallucination_score_count") == 60
     assert proxy.metric("verdicts_total", model="other") == 10
     assert proxy.metric("stage_seconds_count", stage="score") == 60
+
+
+def test_a_stream_that_ends_before_its_second_choice_is_an_error(proxy, backend):
+    backend.script = lambda body: chat(body, SURE)[:-1]
+    assert "error" in payloads(proxy.post(CHAT, json=request_body(stream=True, n=2)).text)[-1]
+
+
+def test_a_stalled_upload_gives_up_its_place(start):
+    with raw_request(start(timeout=0.2), {}, length=100) as connection:
+        assert b" 408 " in connection.recv(4096)

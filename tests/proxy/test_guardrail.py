@@ -96,10 +96,12 @@ def test_a_block_stops_the_generation_unless_usage_is_wanted(blocking, backend):
     [
         ({"hold": "whole"}, answering(SURE_THEN_GUESS)),
         ({}, answering(f'{{"about": "{SURE_THEN_GUESS}"}}')),
+        ({}, answering(f'[\n"{SURE_THEN_GUESS}"]')),
+        ({}, answering(f"<think>{SURE_THEN_GUESS}")),
         ({}, answering(SURE_THEN_GUESS, reasoning="Paris first.")),
         ({}, answering(f"<think>Paris first. Then more.</think>{SURE_THEN_GUESS}")),
     ],
-    ids=["configured", "json", "reasoning", "inline reasoning"],
+    ids=["configured", "json", "json list", "unclosed thinking", "reasoning", "inline reasoning"],
 )
 def test_some_streams_are_held_whole(start, backend, settings, script):
     backend.script = script
@@ -166,8 +168,9 @@ def test_an_operator_can_lock_options(start):
 
 
 def test_block_on_a_model_that_the_detector_does_not_know_needs_a_threshold(start):
-    reply = start(threshold=None).post(CHAT, json=request_body(comeagain={"action": "block"}))
-    assert reply.json()["error"]["code"] == "threshold_needed"
+    asked = start(threshold=None).post(CHAT, json=request_body(stream=True, comeagain={"action": "block"}))
+    imposed = start(threshold=None, action="block").post(CHAT, json=request_body())
+    assert asked.json()["error"]["code"] == imposed.json()["error"]["code"] == "threshold_needed"
 
 
 @whole_and_streamed
@@ -187,6 +190,7 @@ def test_hiding_the_reasoning_does_not_dodge_the_check(blocking, backend, stream
     ("api", "option"),
     [
         ("chat", {"return_tokens_as_token_ids": True}),
+        ("chat", {"echo": True}),
         ("completions", {"use_beam_search": True}),
         ("responses", {"background": True}),
         ("responses", {"include_reasoning": False}),
@@ -205,7 +209,7 @@ def test_a_model_keeps_its_policy_under_an_alias(start, backend, stream):
     )
     assert ask(proxy, stream=stream).blocked
     assert ask(proxy, stream=stream, model="alias").blocked
-    assert ask(proxy, stream=stream, model="other").text.endswith(NOTICE)
+    assert ask(proxy, stream=stream, model="other").blocked
 
 
 def test_a_stored_response_does_not_get_round_a_block(blocking, backend):
@@ -217,4 +221,38 @@ def test_a_stored_response_does_not_get_round_a_block(blocking, backend):
     for response_id in (blocked, "resp_unknown"):
         assert blocking.get(f"/v1/responses/{response_id}").status_code == 403
         assert blocking.post(f"/v1/responses/{response_id}/cancel").status_code == 403
+        chained = request_body("responses", previous_response_id=response_id)
+        assert blocking.post(PATHS["responses"], json=chained).status_code == 403
         assert blocking.delete(f"/v1/responses/{response_id}").status_code == 200
+
+
+def test_only_its_own_key_reaches_a_stored_response(start, backend):
+    proxy, ann, bob = (
+        start(api_keys=["ann", "bob"]),
+        *({"authorization": f"Bearer {k}"} for k in ("ann", "bob")),
+    )
+    path = f"/v1/responses/{ask(proxy, 'responses', headers=ann).id}"
+    backend.script = lambda body: response({}, SURE)
+    assert [proxy.delete(path, headers=key).status_code for key in (bob, ann)] == [404, 200]
+
+
+def test_a_background_response_is_never_reported_as_checked(proxy, backend):
+    backend.script = lambda body: response({}, "") | {"status": "queued", "output": []}
+    assert ask(proxy, "responses", background=True).verdict["reason"] == "no_logprobs"
+    assert "include" not in backend.bodies[0]
+    warned = request_body("responses", background=True, comeagain={"action": "warn"})
+    assert proxy.post(PATHS["responses"], json=warned).status_code == 400
+
+
+def test_sentences_wait_for_logprobs_that_come_at_the_end(blocking, backend):
+    texts = [frame(chunk({"content": entry["token"]})) for entry in entries(SURE_THEN_GUESS)]
+    backend.script = lambda body: [*texts, frame(chunk({}, entries(SURE_THEN_GUESS), "stop"))]
+    assert ask(blocking, stream=True).text == REPLACEMENT
+
+
+def test_a_blocked_stream_still_names_the_speaker_and_gives_the_usage(blocking, backend):
+    first = chunk({"role": "assistant", "content": plain(GUESS)}, entries(GUESS))
+    last = chunk({}) | {"usage": {"total_tokens": 9}}
+    backend.script = lambda body: [*map(frame, (first, chunk({}, finish="stop"), last)), frame("[DONE]")]
+    blocked, usage = payloads(ask(blocking, stream=True, stream_options={"include_usage": True}).raw)
+    assert (blocked["choices"][0]["delta"]["role"], usage["usage"]) == ("assistant", last["usage"])
