@@ -8,12 +8,11 @@ import sys
 from pathlib import Path
 
 from msgspec.structs import replace
-from splits import items_of
+from splits import items_of, recorded
 
 from comeagain.cli.calibration.cases import read_cases
 from comeagain.cli.calibration.collecting import Collector
 from comeagain.cli.calibration.fitting import calibrate
-from comeagain.cli.recordings import read_recordings
 from comeagain.cli.settings import Settings
 from comeagain.engine.detect import load_detector
 from comeagain.engine.statistics import auroc, calibration_error, estimate
@@ -36,7 +35,7 @@ def main(url: str, cache: str, source: str, *tests: str) -> None:
     for adapt in (True, False):
         detectors = [calibrate(base, items, adapt=adapt).detector for items in (gold, own)]
         for test in tests:
-            items = items_of(base, read_recordings(Path(test)))
+            items = items_of(base, recorded(Path(test)))
             labels = [item.is_wrong for item in items]
             by_gold, by_own = ([detector.score(item.inputs) for item in items] for detector in detectors)
             print(

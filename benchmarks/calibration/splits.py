@@ -1,17 +1,22 @@
 """Calibrates on 500 random questions, again and again, and tests on the rest.
 
 python benchmarks/calibration/splits.py RECORDINGS [RECORDINGS ...]
+python benchmarks/calibration/splits.py litcab_triviaqa.jsonl
 """
 
+import json
 import random
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
 from comeagain.cli.calibration.fitting import calibrate
 from comeagain.cli.calibration.items import Item
 from comeagain.cli.calibration.thresholds import Promise
-from comeagain.cli.recordings import Recording, read_recordings
+from comeagain.cli.evaluation.baselines import Graded
+from comeagain.cli.recordings import read_recordings
 from comeagain.engine.detect import TokenDetector, load_detector
 from comeagain.engine.statistics import calibration_error, false_alarm_rate, miss_rate
 
@@ -20,11 +25,25 @@ SPLITS = 200
 RATE = 0.1
 
 
-def items_of(detector: TokenDetector, recordings: list[Recording]) -> list[Item]:
+def recorded(*paths: Path) -> list[Graded]:
+    return [Graded(r.prompt, r.answer, bool(r.is_wrong)) for path in paths for r in read_recordings(path)]
+
+
+def litcab_by_model(path: Path) -> dict[str, list[Graded]]:
+    sys.path.append(str(Path(__file__).parents[1] / "detection"))
+    from litcab import graded
+
+    by_model = defaultdict(list)
+    for row in map(json.loads, path.read_bytes().splitlines()):
+        by_model[row["_model"]].append(graded(row))
+    return by_model
+
+
+def items_of(detector: TokenDetector, answers: Iterable[Graded]) -> list[Item]:
     return [
-        Item(detection.inputs, bool(recording.is_wrong), recording.prompt.question)
-        for recording in recordings
-        if (detection := detector.detect(recording.prompt, recording.answer)).score is not None
+        Item(detection.inputs, each.wrong, each.prompt.question)
+        for each in answers
+        if (detection := detector.detect(each.prompt, each.answer)).score is not None
     ]
 
 
@@ -59,11 +78,13 @@ def one_split(base: TokenDetector, items: list[Item], seed: int) -> dict[str, fl
 
 def main(paths: list[Path]) -> None:
     base = load_detector("default")
-    items = items_of(base, [recording for path in paths for recording in read_recordings(path)])
-    splits = [one_split(base, items, seed) for seed in range(SPLITS)]
-    print(f"Means of {SPLITS} splits, each tested on {len(items) - QUESTIONS} answers")
-    for name in splits[0]:
-        print(f"{fmean(split[name] for split in splits):.3f}  {name}")
+    pools = litcab_by_model(paths[0]) if "litcab" in paths[0].name else {"Recordings": recorded(*paths)}
+    for pool, answers in pools.items():
+        items = items_of(base, answers)
+        splits = [one_split(base, items, seed) for seed in range(SPLITS)]
+        print(f"{pool}: means of {SPLITS} splits, each tested on {len(items) - QUESTIONS} answers")
+        for name in splits[0]:
+            print(f"{fmean(split[name] for split in splits):.3f}  {name}")
 
 
 if __name__ == "__main__":

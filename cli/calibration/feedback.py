@@ -40,9 +40,10 @@ def _unusable(record: Record, base: TokenDetector, model: str, evaluator: str | 
         return "from another model"
     if not record.inputs:
         return "not scored from token probabilities"
-    scored_by = record.verdict.detector if record.verdict.detector.startswith(DETECTOR_PREFIX) else None
+    name = record.verdict.detector.partition("+")[0]  # The evidence check adds its name after a plus.
+    scored_by = name if name.startswith(DETECTOR_PREFIX) else None
     if scored_by != (evaluator and detector_name(evaluator)):
         return f"scored by {scored_by or 'the backend'}"
     if any(len(row) != base.width for row in record.inputs):
-        return f"scored by another kind of detector (try --detector {record.verdict.detector})"
+        return f"scored by another kind of detector (try --detector {name})"
     return None

@@ -12,7 +12,7 @@ from ...engine.detect import TokenDetector
 from ...engine.errors import ComeAgainError
 from ...models.fitting import Example, false_alarm_threshold, fit
 from .items import MIN_ROWS, Item
-from .thresholds import Promise
+from .thresholds import Promise, just_above
 
 MIN_PER_CLASS = 5
 FOLDS = 5
@@ -54,7 +54,7 @@ class _Fitter:
             unseen += held
             scores += [detector.score(item.inputs) for item in held]
         right = [score for item, score in zip(unseen, scores, strict=True) if not item.is_wrong]
-        threshold = false_alarm_threshold(right, USUAL_FALSE_ALARMS)
+        threshold = just_above(false_alarm_threshold(right, USUAL_FALSE_ALARMS))
         return Calibration(structs.replace(self._fit_without(0, 0)[0], threshold=threshold), unseen, scores)
 
     def promising(self, promise: Promise) -> Calibration:

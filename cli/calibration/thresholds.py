@@ -8,6 +8,11 @@ from typing import Literal
 from ...engine.errors import ComeAgainError
 
 
+def just_above(score: float) -> float:
+    """Scores have four decimals."""
+    return min(1.0, round(score + 0.0001, 4))
+
+
 @dataclass(frozen=True)
 class Promise:
     """With probability `confidence` over the held-out sample, the true error rate is at most `rate`.
@@ -39,7 +44,7 @@ class Promise:
             return own[allowed]
         if own[-1 - allowed] >= 1:
             raise ComeAgainError(f"Too many right answers score 1 to promise that {self}. Check the labels.")
-        return round(own[-1 - allowed] + 0.0001, 4)  # Scores have four decimals.
+        return just_above(own[-1 - allowed])
 
     def __str__(self) -> str:
         outcome = "wrong answers are missed" if self.concerns_wrong else "right answers are flagged"
