@@ -90,7 +90,8 @@ def plain_loop(attributor: Attributor, model: Any, passage: Passage) -> tuple[li
 
     def score(batch: Tensor) -> Tensor:
         inputs = torch.stack([reader.in_template(each) for each in batch])
-        return model(inputs_embeds=inputs, logits_to_keep=1).logits[:, -1].log_softmax(-1)[:, passage.target]
+        last = model.get_decoder()(inputs_embeds=inputs).last_hidden_state[:, -1]
+        return model.get_output_embeddings()(last).log_softmax(-1)[:, passage.target]
 
     def integrate(baseline: Tensor) -> Tensor:
         return (
@@ -136,9 +137,7 @@ async def time_rewrites(settings: Settings) -> None:
             ("20 words", LONG[0]),
         ):
             report = await stage.rewrite(turn := Turn(Prompt.of(question), model))
-            print(
-                f"{name}: {report.seconds:.1f} s, {'+'.join(report.methods)}, {report.prompt or report.reason}"
-            )
+            print(f"{name}: {report.seconds:.1f} s", *report.methods, report.prompt or report.reason)
         started = time.perf_counter()
         repeats = [await stage.rewrite(turn) for _ in range(1000 if report.reason != "deadline" else 1)]
         print(f"Repeated: {(time.perf_counter() - started) / len(repeats) * 1000:.3f} ms")
@@ -157,7 +156,10 @@ def captum() -> None:
     words = [word_weights(*each) for each in zip(SHORT, passages, shares, strict=True)]
     print(f"Plain loop: {slow:.0f} s ({slow / seconds:.0f} times), of which IG {sum(ig_seconds):.1f} s")
     print(
-        f"Comprehension by the loop {scores(SHORT, words)}, batched {scores(SHORT, batched(attributor, SHORT))}"
+        "Comprehension by the loop",
+        scores(SHORT, words),
+        "batched",
+        scores(SHORT, batched(attributor, SHORT)),
     )
 
 

@@ -8,6 +8,7 @@ The pairs are model-written and model-labelled. The rules and thresholds were ch
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from comeagain.cli.records import Record, read_records
 from comeagain.cli.settings import Settings
@@ -49,9 +50,7 @@ def main() -> None:
     )
     for name, judge in judges(load_entailment(Settings().entailment_model)).items():
         kept, missed = passes(faithful, judge), passes(changed, judge)
-        print(
-            f"| {name} | {sum(kept)} ({sum(kept) / len(kept):.0%}) | {sum(missed)} ({sum(missed) / len(missed):.1%}) |"
-        )
+        print(f"| {name} |", *(f"{sum(each)} ({fmean(each):.1%}) |" for each in (kept, missed)))
     for pair, passed in zip(faithful + changed, kept + missed, strict=True):
         if arguments.mistakes and passed != (pair in faithful):
             print(pair.text("change"), pair.text("question"), pair.text("paraphrase"), sep="\t")

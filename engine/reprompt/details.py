@@ -10,7 +10,7 @@ from ..text import STOP_WORDS, WORD
 from .protect import FORMAT, literal_ranges
 from .question import QUESTION_WORD, YES_OR_NO
 from .roles import keeps_roles
-from .terms import KINDS, changed_terms, plain, plain_words, stem
+from .terms import KINDS, plain, plain_words, stem, stems
 
 # Each of these changes the answer, and none has a safe synonym.
 _DECISIVE = word_set(
@@ -26,15 +26,14 @@ _REFERENCES = word_set(
     "he him his she her hers it its they them their this these those we our my your there then"
 )
 _POLITE = re.compile(r"(?:can|could|would|do) you (?:please )?(?:tell me|know|name|explain) ", re.IGNORECASE)
+_HOW = re.compile(r"\bhow (?:old|long|far|tall|high|deep|wide|big|large|heavy|fast|often)\b", re.IGNORECASE)
 _SYMBOLS = re.compile(r"[$€£¥%°+=<>*^#]|(?<!\w)-(?=\d)|\w+(?:_\w+)+|\w+\(\)")
 _DEMONSTRATIVE = re.compile(r"\b(?:is|was|does|did|of|in|about|for|to|at|do) (that)\b", re.IGNORECASE)
 
 
 def keeps_details(question: str, paraphrase: str) -> bool:
-    """A term may give way to a synonym, but a condition may be neither dropped nor added."""
-    lost, added = changed_terms(question, paraphrase)
     return (
-        len(lost) == len(added)
+        stems(question) == stems(paraphrase)
         and _keeps_literals(question, paraphrase)
         and {_tense(question), _tense(paraphrase)} != {"past", "present"}
         and _keeps_small_words(question, paraphrase)
@@ -49,7 +48,10 @@ def _keeps_literals(question: str, paraphrase: str) -> bool:
     literals = [question[start:end] for start, end in literal_ranges(question)]
     return (
         all(literal in paraphrase for literal in literals)
-        and all(rule.lower() in paraphrase.lower() for rule in FORMAT.findall(question))
+        and all(
+            rule.lower() in paraphrase.lower()
+            for rule in (*FORMAT.findall(question), *_HOW.findall(question))
+        )
         and _names(question) <= set(plain_words(paraphrase))
         and _names(paraphrase) <= set(plain_words(question))
     )

@@ -7,12 +7,9 @@ from ..entailment import Entailment
 from ..text import WORD
 from .details import keeps_details
 from .report import Candidate, Rejection
-from .terms import changed_terms
 
 MIN_EDITS = 3
-SAME_TERMS = 0.5
-NEW_TERMS = 0.9
-"""The entailment needed each way. It is higher where the check on details could not vouch for a word."""
+MIN_ENTAILMENT = 0.5
 
 _TO_STATEMENT = [
     (re.compile(pattern, re.IGNORECASE), replacement)
@@ -23,6 +20,7 @@ _TO_STATEMENT = [
         (r" (?:is|was|are|were) (?:called |known as )?(?:what|who)\?$", ""),
         (r"^(?:name|identify|what (?:is|was|are|were) the names? of) ", ""),
         (r"^(?:what|who) (?:is|was|are|were) (?=the )", ""),
+        (r"^(?:what|who) (the .+) (?:is|was|are|were)[?.]$", r"\1"),
         (r"\ba certain\b", "some"),
         (r"^(?:the person who|who)\b", "someone"),
         (r"^the (\w+(?: \w+){0,3}) (?:that|who|which)\b", r"some \1"),
@@ -42,12 +40,12 @@ def gate(question: str, paraphrases: Sequence[str], entail: Entailment) -> list[
     candidates = [
         Candidate(text=text, rejected=_screen(question, text)) for text in dict.fromkeys(paraphrases)
     ]
-    screened = [(candidate, candidate.text or "") for candidate in candidates if not candidate.rejected]
-    pairs = [(as_statement(question), as_statement(text)) for _, text in screened]
+    screened = [candidate for candidate in candidates if not candidate.rejected]
+    pairs = [(as_statement(question), as_statement(candidate.text or "")) for candidate in screened]
     inferences = entail([*pairs, *((second, first) for first, second in pairs)])
-    for index, (candidate, text) in enumerate(screened):
+    for index, candidate in enumerate(screened):
         candidate.entailment = round(min(way.entailment for way in inferences[index :: len(pairs)]), 4)
-        if candidate.entailment < (NEW_TERMS if any(changed_terms(question, text)) else SAME_TERMS):
+        if candidate.entailment < MIN_ENTAILMENT:
             candidate.rejected = "not_entailed"
     return candidates
 

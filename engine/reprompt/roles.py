@@ -10,32 +10,30 @@ _PREPOSITIONS = _SETTINGS | word_set("of by from to into for with about through 
 _COPULAS = word_set("is are was were")
 _ASKING = word_set("which what many much certain")
 _FILLERS = _ASKING | word_set("a an the one")
+_ASKED_FOR = "?"
 
 
 def keeps_roles(question: str, paraphrase: str) -> bool:
-    before, after = terms(question), terms(paraphrase)
-    old, new = _shared(before, after), _shared(after, before)
+    """The two must have the same terms."""
+    old, new = _first_uses(question), _first_uses(paraphrase)
     voice_turned = ("by" in plain_words(question)) != ("by" in plain_words(paraphrase))
     if voice_turned and list(old) == list(new):
         # "Who killed Abel?" is not "Who was killed by Abel?".
         return False
     return (
         all(_same_preposition(old[stem], new[stem]) for stem in old)
-        and _same_objects(before, after)
+        and _same_objects(question, paraphrase)
         and all(
             voice_turned or _may_swap(old[a], old[b], new[a], new[b]) for a, b in _swaps(list(old), list(new))
         )
     )
 
 
-def _shared(these: list[Term], those: list[Term]) -> dict[str, Term]:
-    """The first use of each term that both have, in order."""
-    stems = {term.stem for term in those}
-    shared: dict[str, Term] = {}
-    for term in these:
-        if term.stem in stems:
-            shared.setdefault(term.stem, term)
-    return shared
+def _first_uses(text: str) -> dict[str, Term]:
+    first: dict[str, Term] = {}
+    for term in terms(text):
+        first.setdefault(term.stem, term)
+    return first
 
 
 def _same_preposition(old: Term, new: Term) -> bool:
@@ -44,19 +42,20 @@ def _same_preposition(old: Term, new: Term) -> bool:
     return len(both) == 1 or "" in both or both <= _SETTINGS | {"of"}
 
 
-def _same_objects(before: list[Term], after: list[Term]) -> bool:
-    """What follows "wife of" in one must not trade places with another term in the other."""
-    old, new = _objects(before), _objects(after)
-    stems = {term.stem for term in before}
-    return all(old[link] == new[link] or new[link] not in stems for link in old.keys() & new.keys())
+def _same_objects(question: str, paraphrase: str) -> bool:
+    """What follows "wife of" in one must follow it in the other."""
+    old, new = _objects(question), _objects(paraphrase)
+    return all(old[link] == new[link] for link in old.keys() & new.keys())
 
 
-def _objects(found: list[Term]) -> dict[tuple[str, str], str]:
-    return {
-        (head.stem, _preposition(term)): term.stem
-        for head, term in pairwise(found)
-        if term.lead and term.lead[0] == _preposition(term) not in _SETTINGS
-    }
+def _objects(text: str) -> dict[tuple[str, str], str]:
+    """A preposition with nothing after it, as in "the king she was the wife of", points at what is asked for."""
+    objects = {}
+    for head, term in pairwise(terms(f"{text} what end")):
+        if term.lead and (preposition := term.lead[0]) in _PREPOSITIONS - _SETTINGS:
+            named = _preposition(term) == preposition and not _is_asked_for(term)
+            objects[head.stem, preposition] = term.stem if named else _ASKED_FOR
+    return objects
 
 
 def _swaps(old: list[str], new: list[str]) -> list[tuple[str, str]]:
@@ -69,9 +68,10 @@ def _swaps(old: list[str], new: list[str]) -> list[tuple[str, str]]:
 
 def _may_swap(first: Term, second: Term, new_first: Term, new_second: Term) -> bool:
     """English may move what is asked for, a phrase with its preposition, and the sides of "is" or "'s"."""
-    if any(_is_asked_for(term) for term in (first, second)):
-        return True
     pairs = ((first, new_first), (second, new_second))
+    # In "What causes tides?" a verb follows "what", and it is told by having no determiner once it has moved.
+    if any(_is_asked_for(old) and _FILLERS.intersection(new.lead) for old, new in pairs):
+        return True
     if any(_preposition(old) == _preposition(new) not in ("", "of") for old, new in pairs):
         return True
     old_link, new_link = set(second.lead), set(new_first.lead)

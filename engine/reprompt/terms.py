@@ -16,7 +16,7 @@ KINDS = {
 """The ways to ask for each kind of answer."""
 
 _FRAME = word_set(
-    """name named called known tell explain identify please know certain kind type sort one whether
+    """name names named called known tell explain identify please know certain kind type sort one whether
     specific particular thing many much s"""
 ).union(*KINDS.values())
 _IRREGULAR = dict(
@@ -30,16 +30,22 @@ _IRREGULAR = dict(
     broke:break broken:break chose:choose chosen:choose drew:draw drawn:draw""".split()  # noqa: SIM905
 )
 
+# An entailment model takes "copy" for "move" and "heavier" for "harder", so synonyms come from a list.
+_SYNONYMS = [
+    group.split("/")
+    for group in """own/possess/owner write/author/writer/pen begin/start/commence end/finish buy/purchase
+    build/construct beat/defeat direct/director invent/inventor create/creator paint/painter compose/composer
+    discover/discoverer win/winner lead/leader marry/wed happen/occur live/reside get/obtain choose/select
+    show/display use/employ need/require help/assist locate/situate main/chief/principal/primary large/big
+    largest/biggest larger/bigger fastest/quickest fast/quick famous/renowned film/movie country/nation
+    car/automobile doctor/physician illness/disease child/kid job/occupation/profession""".split()  # noqa: SIM905
+]
+
 
 class Term(NamedTuple):
     stem: str
     lead: tuple[str, ...]
     """The small words between it and the term before."""
-
-
-class Change(NamedTuple):
-    lost: set[str]
-    added: set[str]
 
 
 def terms(text: str) -> list[Term]:
@@ -54,9 +60,8 @@ def terms(text: str) -> list[Term]:
     return found
 
 
-def changed_terms(question: str, paraphrase: str) -> Change:
-    before, after = ({term.stem for term in terms(text)} for text in (question, paraphrase))
-    return Change(before - after, after - before)
+def stems(text: str) -> set[str]:
+    return {term.stem for term in terms(text)}
 
 
 def plain_words(text: str) -> list[str]:
@@ -69,5 +74,14 @@ def plain(word: str) -> str:
 
 
 def stem(word: str) -> str:
-    stem = re.sub(r"(?<=\w\w)(?:ie[sd]|ing|e[sd]|e|y|(?<!s)s)$", "", _IRREGULAR.get(word, word))
-    return re.sub(r"([a-z])\1$", r"\1", stem)
+    """The same for a word's inflections and its listed synonyms."""
+    root = _root(word)
+    return _SYNONYM_ROOTS.get(root, root)
+
+
+def _root(word: str) -> str:
+    bare = re.sub(r"(?<=\w\w)(?:ie[sd]|ing|e[sd]|(?<!s)s)$", "", _IRREGULAR.get(word, word))
+    return re.sub(r"([a-z])\1$", r"\1", re.sub(r"(?<=\w\w)[ey]$", "", bare))
+
+
+_SYNONYM_ROOTS = {_root(word): _root(group[0]) for group in _SYNONYMS for word in group}

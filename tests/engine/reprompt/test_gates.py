@@ -35,12 +35,20 @@ WORDS = [
             "Which king was the wife of Ann?",
         ),
         ("Which team did Brazil beat?", "Brazil beat which team?", "Which team beat Brazil?"),
+        ("What causes tides?", "Tell me what causes tides.", "Tell me what tides cause."),
+        (
+            "What is the base of soup?",
+            "Tell me what the base of soup is.",
+            "Tell me what soup is the base of.",
+        ),
+        ("Who won the final?", "Tell me who won the final.", "Tell me who won the semifinal."),
+        ("How old is Ann?", "Tell me how old Ann is.", "Tell me how Ann is old."),
         ("Who killed Abel?", "Abel was killed by whom?", "Who was killed by Abel?"),
         ("What flies from Oslo to Rome?", "What flies to Rome from Oslo?", "What flies from Rome to Oslo?"),
         ("Who played 59 times?", "Name the person who played 59 times.", "Who played 59 years?"),
         ("Which gas is 78% of air?", "Name the gas that is 78% of air.", "Name the gas that is 78 of air."),
         ("Which birds can't fly?", "Name the birds that cannot fly.", "Name the birds that can fly."),
-        ("Which wild cat is largest?", "Name the largest wild cat.", "Name the largest cat."),
+        ("Which wild cat is largest?", "Name the wild cat that is biggest.", "Which cat is largest?"),
         ("Who sang 'Let It Be'?", "Tell me who sang 'Let It Be'.", "Tell me who sang 'Let it be'."),
         ("What does `f(x)` do?", "Tell me what `f(x)` does.", "Tell me what `f(X)` does."),
         ("What is at http://a.org/B?", "Tell me what is at http://a.org/B.", "What is at http://a.org/b?"),
@@ -58,24 +66,16 @@ def test_details_must_survive(question, faithful, changed):
 
 
 def test_each_gate_names_its_rejections():
-    paraphrases = [
-        "Name the person who wrote the novel Emma.",
-        "Name the person who wrote the novel Emma.",
-        "Who wrote that novel Emma?",
-        "",
-        "It was Jane Austen who wrote the novel Emma.",
-        "Name the person who burned the novel Emma.",
-    ]
-    candidates = gate(
-        "Who wrote the novel Emma?", paraphrases, load_entailment("cross-encoder/nli-deberta-v3-small")
-    )
-    assert [c.rejected for c in candidates] == [
-        None,
-        "too_close",
-        "not_a_rewording",
-        "changed_detail",
-        "not_entailed",
-    ]
+    expected = {
+        "Can you tell me how many grams are in a pound?": None,
+        "How many grams are in one pound?": "too_close",
+        "": "not_a_rewording",
+        "Can you tell me how many ounces are in a pound?": "changed_detail",
+        "Can you tell me how many pounds are in a gram?": "not_entailed",
+    }
+    entail = load_entailment("cross-encoder/nli-deberta-v3-small")
+    candidates = gate("How many grams are in a pound?", [*expected, *expected], entail)
+    assert [(candidate.text, candidate.rejected) for candidate in candidates] == list(expected.items())
 
 
 @pytest.mark.parametrize("failing", [0, 1])

@@ -7,7 +7,7 @@ from comeagain.engine.reprompt.protect import protected_ranges
 from comeagain.engine.reprompt.question import find_question
 from comeagain.models.language import Language
 
-DOCUMENT = "The mill closed. It had stood for years. Few came. Why did nobody save it? Rain fell. It rotted. It fell."
+DOCUMENT = "The mill closed. It was old. Few came. Why did nobody save it? Rain fell. It rotted. It fell."
 PIECES = [
     "```",
     "`",
