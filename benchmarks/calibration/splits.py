@@ -21,7 +21,7 @@ from comeagain.engine.detect import TokenDetector, load_detector
 from comeagain.engine.statistics import calibration_error, false_alarm_rate, miss_rate
 
 QUESTIONS = 500
-SPLITS = 200
+SPLITS = 100
 RATE = 0.1
 
 

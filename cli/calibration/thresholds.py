@@ -23,7 +23,7 @@ class Promise:
 
     error: Literal["false alarms", "missed"]
     rate: float
-    confidence: float = 0.9
+    confidence: float = 0.95
 
     @property
     def concerns_wrong(self) -> bool:

@@ -38,7 +38,7 @@ def command(
         float | None, Option(help="The share of right answers to flag at most.")
     ] = None,
     max_missed: Annotated[float | None, Option(help="The share of wrong answers to miss at most.")] = None,
-    confidence: Annotated[float, Option(help="How surely that share must hold.")] = 0.9,
+    confidence: Annotated[float, Option(help="How surely that share must hold.")] = Promise.confidence,
     evaluator: Annotated[str | None, Option(help="Fit the classifier of this local evaluator.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only the first rows.")] = None,
     system: Annotated[str | None, Option(help="The system message to ask with.")] = None,

@@ -11,7 +11,7 @@ from comeagain.engine.statistics import false_alarm_rate
 @pytest.mark.parametrize("error", ["false alarms", "missed"])
 @pytest.mark.parametrize("size", [22, 60, 300])
 def test_the_true_rate_stays_within_the_promise_as_often_as_promised(error, size):
-    promise, generator = Promise(error, 0.1), random.Random(0)
+    promise, generator = Promise(error, 0.1, confidence=0.9), random.Random(0)
     labels = [promise.concerns_wrong] * size
     thresholds = [promise.threshold(labels, [generator.random() for _ in labels]) for _ in range(1000)]
     true_rates = thresholds if promise.concerns_wrong else [1 - threshold for threshold in thresholds]
@@ -33,6 +33,6 @@ def test_tied_scores_fall_on_the_safe_side():
 
 def test_one_answer_fewer_than_needed_is_an_error():
     promise = Promise("missed", 0.1)
-    assert promise.answers_needed == 22
-    with pytest.raises(ComeAgainError, match="21 held-out answers are too few"):
-        promise.threshold([True] * 21, [0.5] * 21)
+    assert promise.answers_needed == 29
+    with pytest.raises(ComeAgainError, match="28 held-out answers are too few"):
+        promise.threshold([True] * 28, [0.5] * 28)

@@ -91,7 +91,7 @@ def test_recorded_answers_give_a_calibrated_detector_without_a_backend(calibrate
     ("flag", "rate"), [("--max-false-alarms", false_alarm_rate), ("--max-missed", miss_rate)]
 )
 def test_the_promised_rate_holds_on_new_answers(calibrate, on_new_answers, flag, rate):
-    assert "at most 10% of" in calibrate(recorded_answers(300), flag, 0.1, "--confidence", 0.95)
+    assert "at most 10% of" in calibrate(recorded_answers(300), flag, 0.1)
     assert 0 < rate(*on_new_answers(), load_detector("detector.json").threshold) <= 0.1
 
 
@@ -156,7 +156,7 @@ def test_vllm_force_decodes_labelled_answers(calibrate, vllm_url):
         (quiz()[:1] * 40, (), "Left out: 39 repeated"),
         ([*quiz(answer="A")[:5], *quiz(answer="")], (), "Left out: 40 without a label or gold answer"),
         ([row | {"wrong": False} for row in recorded_answers(40)], (), "All answers are right"),
-        (recorded_answers(40), ("--max-missed", 0.01), "307 wrong answers are needed"),
+        (recorded_answers(40), ("--max-missed", 0.01), "399 wrong answers are needed"),
         (quiz(), ("--max-missed", 10), "such as 0.1 for 10%"),
         (quiz(), ("--max-missed", 0.1, "--max-false-alarms", 0.1), "one promise"),
         (quiz(), ("--from-store",), "either a table of questions or --from-store"),
