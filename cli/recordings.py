@@ -120,7 +120,9 @@ async def record(
     concurrency: int = 64,
     on_answer: Callable[[Recording], object] | None = None,
 ) -> list[Recording]:
-    return await record_each(partial(_ask, model, alternatives), questions, path, concurrency, on_answer)
+    return await record_each(
+        partial(record_one, model, alternatives), questions, path, concurrency, on_answer
+    )
 
 
 async def record_each(
@@ -151,7 +153,7 @@ async def record_each(
     return [done[question.id] for question in questions]
 
 
-async def _ask(model: Model, alternatives: int, question: Question) -> Recording:
+async def record_one(model: Model, alternatives: int, question: Question) -> Recording:
     sampled = await model.sample(
         question.prompt,
         temperature=question.temperature,

@@ -33,10 +33,10 @@ async def after_reasoning(model: Model, drafts: dict[str, Recording], question: 
 async def record_set(model: Model, name: str, options: argparse.Namespace) -> list[Recording]:
     path = options.out / f"{name}-{options.tag}.jsonl"
     if name != REASONING:
-        return await record(model, SETS[name](options.data)[: options.limit], path, ALTERNATIVES, 96)
+        return await record(model, SETS[name](options.data)[: options.limit], path, ALTERNATIVES)
     drafts = read_recordings(options.out / f"trivia-sampled-test-{options.tag}.jsonl")
     drafts = sorted(drafts, key=lambda draft: draft.id)[:REASONING_SIZE]
-    return await record_each(partial(after_reasoning, model, {d.id: d for d in drafts}), drafts, path, 96)
+    return await record_each(partial(after_reasoning, model, {d.id: d for d in drafts}), drafts, path)
 
 
 async def main(options: argparse.Namespace) -> None:

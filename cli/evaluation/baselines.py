@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 from ...engine.answer import Answer
 from ...engine.detect.features import four_features
 from ...engine.detect.reading import probability
+from ...engine.prompt import Prompt
 from ...models.fitting import Example, false_alarm_threshold, fit_logistic
 
 RANKS = 15
@@ -18,7 +19,7 @@ _FALSE_ALARMS = 0.15
 
 
 class Graded(NamedTuple):
-    question: str
+    prompt: Prompt
     answer: Answer
     wrong: bool
 
@@ -70,11 +71,13 @@ def score_baseline(inputs: Inputs, answers: Sequence[Graded], fit_on: Sequence[G
 
 def _folds(answers: Sequence[Graded]) -> list[int]:
     """Each fold gets the same share of wrong answers, and a question is never in two."""
-    order = sorted(answers, key=lambda graded: (graded.wrong, zlib.crc32(ascii(graded.question).encode())))
+    order = sorted(
+        answers, key=lambda graded: (graded.wrong, zlib.crc32(ascii(graded.prompt.question).encode()))
+    )
     fold_of: dict[str, int] = {}
     for graded in order:
-        fold_of.setdefault(graded.question, len(fold_of) % _FOLDS)
-    return [fold_of[graded.question] for graded in answers]
+        fold_of.setdefault(graded.prompt.question, len(fold_of) % _FOLDS)
+    return [fold_of[graded.prompt.question] for graded in answers]
 
 
 def _predict(seen: Sequence[Example], unseen: Sequence[Example]) -> list[float]:

@@ -88,7 +88,7 @@ def _score(
         if wrong is None or detection.score is None:
             left_out["no label or gold answer" if wrong is None else str(detection.reason)] += 1
         else:
-            answers.append(Graded(prompt.question, answer, wrong))
+            answers.append(Graded(prompt, answer, wrong))
             scores.append(detection.score)
     return answers, scores, left_out
 

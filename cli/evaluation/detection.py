@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import structs
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from typer import Argument, Option
 
 from ...engine.detect import load_detector
 from ...engine.errors import ComeAgainError, require_extra
-from ..calibration.cases import Asking, Case, read_cases
-from ..calibration.collecting import Collector
+from ..calibration.cases import Asking, Case, digest, read_cases
+from ..connect import served_model
 from ..outputs import check_writable
-from ..recordings import Recording, read_recordings
+from ..recordings import Question, Recording, read_recordings, record_each, record_one
 from ..records import SOURCE_HELP
 from ..settings import Settings
 from ..settings.flags import with_settings
@@ -52,24 +53,39 @@ def command(
     cases = read_cases(data, limit, Asking(system, temperature, max_tokens))
     if not any(case.has_truth for case in cases):
         raise ComeAgainError(f'{data} has no gold answers or labels. Add a column "answer" or "wrong".')
-    if any(case.recorded is None for case in cases):
+    recordings = [case.recorded for case in cases if case.recorded]
+    if unanswered := [case for case in cases if case.has_truth and not case.recorded]:
         check_writable(answers, data)
-        asking = settings.model_copy(update={"evaluator": None})
-        collector = Collector(asking, structs.replace(detector, alternatives=RANKS), answers)
-        cases = asyncio.run(collector.answer([case for case in cases if case.has_truth]))
+        recordings += asyncio.run(_answer(settings, unanswered, answers, RANKS))
     threshold = detector.threshold if settings.threshold is None else settings.threshold
-    comparison = compare(detector, threshold, [graded for case in cases if (graded := _graded(case))], seen)
+    comparison = compare(detector, threshold, recordings, seen)
     if as_json:
         _print_json(comparison)
     else:
         _print_table(comparison, threshold, cross_validated=not seen)
 
 
-def _graded(case: Case) -> Recording | None:
-    """By the table as it is now, which may have been corrected since the answer was recorded."""
-    return case.recorded and structs.replace(
-        case.recorded, gold=case.question.gold, wrong=case.question.wrong
-    )
+async def _answer(settings: Settings, cases: list[Case], path: Path, alternatives: int) -> list[Recording]:
+    """The model answers each question, or gives its probabilities for the answer that the table has."""
+    async with served_model(settings) as model:
+        keys = [digest(model.name, case.question.id) for case in cases]
+        by_key = dict(zip(keys, cases, strict=True))
+
+        async def ask(question: Question) -> Recording:
+            if (text := by_key[question.id].text) is None:
+                return await record_one(model, alternatives, question)
+            return Recording.of(question, model.name, await model.force(question.prompt, text, alternatives))
+
+        questions = [structs.replace(case.question, id=key) for key, case in by_key.items()]
+        with Progress(console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("Answering", total=len(questions))
+            done = await record_each(ask, questions, path, on_answer=lambda _: progress.advance(task))
+    found = {recording.id: recording for recording in done}
+    # The table's labels may have been corrected since an answer was recorded.
+    return [
+        structs.replace(found[key], gold=case.question.gold, wrong=case.question.wrong)
+        for key, case in zip(keys, cases, strict=True)
+    ]
 
 
 def _print_json(comparison: "Comparison") -> None:
@@ -89,8 +105,9 @@ def _print_table(comparison: "Comparison", threshold: float, *, cross_validated:
         table.add_row(method, *(f"{e.value:.3f}\n{e.low:.2f}-{e.high:.2f}" for e in metrics.values()))
     Console(markup=False, highlight=False, emoji=False).print(table)
     fitted = "cross-validated on these answers" if cross_validated else "fitted on the answers given"
+    left_out = describe_left_out(comparison.left_out)
     notes = [
-        f"{comparison.answers} answers, {comparison.wrong} of them wrong. {describe_left_out(comparison.left_out)}",
+        f"{comparison.answers} answers, {comparison.wrong} of them wrong. {left_out}",
         f"Lead in AUROC over {comparison.rival}: {comparison.lead}.",
         f"At {threshold:.3f} the detector flags {comparison.false_alarms:.0%} of right answers "
         f"and {1 - comparison.missed:.0%} of wrong ones.",

@@ -1,13 +1,13 @@
 """Says what kind of thing a few words name, from their shape and their neighbours."""
 
 import re
-from importlib.resources import files
+from pathlib import Path
 
 from ..verdict import Category
 from .words import word_set, words_of
 
 _PLACES = frozenset(
-    files(__package__).joinpath("places.txt").read_text(encoding="utf-8").lower().splitlines()
+    Path(__file__).parent.joinpath("lists", "places.txt").read_text(encoding="utf-8").lower().splitlines()
 )
 _TIME_WORDS = word_set(
     """january february march april may june july august september october november december monday tuesday

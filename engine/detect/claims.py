@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..answer import AlignedText, Token
 from .asides import ABOUT_ANSWERING, CUES, Aside, find_asides, is_about_speaker, is_chatter
@@ -13,6 +14,7 @@ from .words import NO_CLAIM_AS_WRITTEN, locate_words, words_of
 
 LEAST_LOGPROB = -12.0
 """Sentinels such as -9999 stop here, and so does the product over a long rare word."""
+_LEAD_UP = 12
 
 
 class Claim(Struct, gc=False):
@@ -29,6 +31,8 @@ class Claim(Struct, gc=False):
     position: int
     """Of that token in the answer."""
     tokens: int
+    lead_up: list[Token] | None = None
+    """If it was copied from the reasoning: the tokens there up to its end, which `position` then indexes."""
 
 
 class ClaimFinder:
@@ -79,14 +83,11 @@ class ClaimFinder:
         first, last = bisect_right(answer.ends, start), bisect_left(answer.starts, end)
         if first >= last:
             return Claim(start, end, word, specific, _UNKNOWN.logprob, _UNKNOWN, 0, 1)
-        logprob, opening = sum(self._logprobs[first:last]), answer.tokens[first]
+        logprob = max(sum(self._logprobs[first:last]), LEAST_LOGPROB)
+        claim = Claim(start, end, word, specific, logprob, answer.tokens[first], first, last - first)
         if self._reasoning and (offset := self._thought.get(word)) is not None:
-            tokens = self._reasoning.tokens[slice(*token_range(self._reasoning, offset, offset + len(word)))]
-            if (earlier := sum(token.logprob for token in tokens)) < logprob and tokens[0].logprob <= 0:
-                logprob, opening = earlier, tokens[0]
-        if logprob < LEAST_LOGPROB:
-            logprob = LEAST_LOGPROB
-        return Claim(start, end, word, specific, logprob, opening, first, last - first)
+            return _as_first_thought(claim, self._reasoning, offset)
+        return claim
 
     def _without_asides(self, text: str, start: int, end: int, claims: list[Claim]) -> list[Claim]:
         """Names and numbers count even within an aside, so that no opening phrase can hide them."""
@@ -105,6 +106,16 @@ class ClaimFinder:
         kept = [claim for claim in claims if not _is_hidden(claim, asides)]
         self._known -= {claim.word for claim in claims} - {claim.word for claim in kept}
         return kept
+
+
+def _as_first_thought(claim: Claim, reasoning: AlignedText, offset: int) -> Claim:
+    first, last = token_range(reasoning, offset, offset + len(claim.word))
+    lead_up, count = reasoning.tokens[max(0, first - _LEAD_UP) : last], last - first
+    logprob = max(sum(token.logprob for token in reasoning.tokens[first:last]), LEAST_LOGPROB)
+    if logprob >= claim.logprob or not all(token.logprob <= 0 for token in lead_up):
+        return claim
+    position = len(lead_up) - count
+    return replace(claim, logprob=logprob, opening=lead_up[position], position=position, lead_up=lead_up)
 
 
 def _is_hidden(claim: Claim, asides: list[Aside]) -> bool:

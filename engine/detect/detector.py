@@ -25,7 +25,7 @@ _READINGS: dict[Inputs, type[Reading]] = {"claims": ClaimReading, "four-features
 class TokenDetector(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
-    threshold: Annotated[float, Meta(ge=0)]
+    threshold: Annotated[float, Meta(ge=0, le=1)]
     alternatives: Annotated[int, Meta(ge=0, le=20)] = 2
     models: tuple[str, ...] = ()
     """The models whose answers it was fitted on."""

@@ -15,23 +15,24 @@ _SUSPICIOUS_RUN = 16
 class Probabilities:
     """For each token so far: its own probability, and the highest at its position."""
 
-    __slots__ = ("best", "logprobs", "own", "possible")
+    __slots__ = ("_possible", "best", "logprobs", "own")
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: Sequence[Token] = ()) -> None:
         self.logprobs: list[float] = []
         self.own: list[float] = []
         self.best: list[float] = []
-        self.possible = True
+        self._possible = True
         """False once a value was NaN or above zero."""
+        self.catch_up(tokens)
 
     def catch_up(self, tokens: Sequence[Token]) -> None:
         fresh = tokens[len(self.logprobs) :]
-        if not fresh or not self.possible:
+        if not fresh or not self._possible:
             return
         logprobs = [token.logprob for token in fresh]
         highest = max(logprobs)
         if highest > _ROUNDING or math.isnan(sum(logprobs)):
-            self.possible = False
+            self._possible = False
             return
         if highest > 0:
             logprobs = [min(logprob, 0.0) for logprob in logprobs]
@@ -42,9 +43,10 @@ class Probabilities:
         self.best += [p if p >= 0.5 else _best(fresh[i], p) for i, p in enumerate(own)]
 
     @property
-    def all_certain(self) -> bool:
+    def usable(self) -> bool:
         """Some servers report 0.0 throughout when they have no real values."""
-        return len(self.logprobs) >= _SUSPICIOUS_RUN and not any(self.logprobs)
+        count = len(self.logprobs)
+        return self._possible and count > 0 and (count < _SUSPICIOUS_RUN or any(self.logprobs))
 
     def features(self, first: int = 0, last: int | None = None) -> Features:
         """An API never lists the least likely token, so its probability counts as 0 in `mmdvp`."""
@@ -53,9 +55,7 @@ class Probabilities:
 
 
 def four_features(tokens: Sequence[Token]) -> Features:
-    probabilities = Probabilities()
-    probabilities.catch_up(tokens)
-    return probabilities.features()
+    return Probabilities(tokens).features()
 
 
 def _best(token: Token, own: float) -> float:

@@ -1,7 +1,6 @@
 """Reads and writes detector files."""
 
 import difflib
-from importlib.resources import files
 from pathlib import Path
 
 import msgspec
@@ -19,7 +18,7 @@ class _Header(msgspec.Struct):
 
 def load_detector(name_or_path: str | Path) -> TokenDetector:
     if name_or_path in SHIPPED:
-        data = files(__package__).joinpath("weights", f"{name_or_path}.json").read_bytes()
+        data = Path(__file__).parent.joinpath("weights", f"{name_or_path}.json").read_bytes()
     else:
         data = _read(Path(name_or_path).expanduser())
     try:

@@ -7,25 +7,36 @@ that asks for a fact is enough: no amount of other wording lets a question go un
 import re
 from enum import Enum, auto
 
-from . import phrases
 from .clauses import Clause, Kind, read_clauses
 from .language import is_foreign
+from .phrases import any_of, phrase
 from .request import Request
 from .wording import log_odds
-from .words import words_of
+from .words import word_set, words_of
 
 _LONGEST = 1500
 _LONGEST_FOLLOW_UP = 5
+_FEWEST_WORDS = 4
 
 # All in log-odds that a request is factual. The first kind that a request has gives its evidence.
-_EVIDENCE = {Kind.REWORDING: -4.0, Kind.FREE: -2.0, Kind.OTHER: 0.5, Kind.QUESTION: 0.0, Kind.CHAT: -4.0}
+_EVIDENCE = {Kind.REWORDING: -4.0, Kind.FREE: -3.0, Kind.OTHER: 0.5, Kind.QUESTION: 0.0, Kind.CHAT: -4.0}
 _UNSURE_FROM = -2.5
 _QUESTION_STANDS_FROM = -2.5
 
-_CONTINUES = re.compile(
-    r"\W*(?:now |ok |thanks\W+)?(?:another|one more|more|again|go on|continue|next)\b", re.I
+_ASKING = word_set("who what which when where whose whom why how explain describe define list name")
+_NOT_PLAIN = word_set(
+    """i my we our you your yourself u should would could might good best way ways some fun nice cool wrong
+    up going life everything someone beginner python javascript things goes ideas tips advice imaginary
+    fictional fantasy haunted magical flowery poet funny silly"""
 )
-_NAME_OR_NUMBER = re.compile(r"[a-z,] [\"“*]*(?:[A-Z][a-z]|\d)|^\W*(?:[A-Z\d]\w*[ .]*){1,3}$")
+"""A question without any of these words is neither advice, small talk nor fiction."""
+
+_ASSERTION = phrase("assertion")
+_SOURCE_CODE = re.compile(any_of("source_code"))
+_CONTINUES = re.compile(
+    r"\W*(?:now |ok |thanks\W+)?(?:yes|another|one more|more|again|go on|continue|next)\b", re.I
+)
+_NAME_OR_NUMBER = re.compile(r"[a-z,] [\"“*]*(?:[A-Z][a-z]|\d)|^\W*(?:[A-Z\d]\w*+[ .]*+){1,3}$")
 
 
 class Intent(Enum):
@@ -39,7 +50,7 @@ class Intent(Enum):
             return True
         sentence = text[start : min(end, start + _LONGEST)]
         return bool(
-            phrases.ASSERTION.search(sentence) or (self is Intent.UNSURE and _NAME_OR_NUMBER.search(sentence))
+            _ASSERTION.search(sentence) or (self is Intent.UNSURE and _NAME_OR_NUMBER.search(sentence))
         )
 
 
@@ -50,7 +61,8 @@ def read_intent(request: Request) -> Intent:
         if _judge(earlier, words_of(earlier)) is Intent.FACTUAL:
             return Intent.FACTUAL
         return Intent.FACTUAL if _asks_for_fact(read_clauses(request.text)) else Intent.FREE
-    return _judge(request.text, request.words)
+    intent = _judge(request.text, request.words)
+    return Intent.UNSURE if intent is Intent.FREE and request.may_hide_question else intent
 
 
 def _judge(text: str, words: list[str]) -> Intent:
@@ -61,31 +73,30 @@ def _judge(text: str, words: list[str]) -> Intent:
     clauses = read_clauses(text)
     if _asks_for_fact(clauses):
         return Intent.FACTUAL
-    kinds = {clause.kind for clause in clauses} | ({Kind.FREE} if phrases.SOURCE_CODE.search(text) else set())
+    kinds = {clause.kind for clause in clauses} | ({Kind.FREE} if _SOURCE_CODE.search(text) else set())
     instruction = next((clause.text for clause in clauses if clause.kind is Kind.REWORDING), text)
-    odds = log_odds(instruction) + next(
-        (evidence for kind, evidence in _EVIDENCE.items() if kind in kinds), 0.0
-    )
-    if odds >= 0:
+    evidence = next((value for kind, value in _EVIDENCE.items() if kind in kinds), 0.0)
+    odds = log_odds(instruction) + evidence
+    # The weights of a word or two are too little to go on.
+    if odds >= 0 or (len(words) < _FEWEST_WORDS and Kind.QUESTION in kinds):
         return Intent.FACTUAL
-    return Intent.UNSURE if odds >= _UNSURE_FROM else Intent.FREE
+    unclear = len(words) < _FEWEST_WORDS and kinds == {Kind.OTHER}
+    return Intent.UNSURE if unclear or odds >= _UNSURE_FROM else Intent.FREE
 
 
 def _asks_for_fact(clauses: list[Clause]) -> bool:
-    return any(
-        kind is Kind.TRUTH
-        or (
-            kind is Kind.QUESTION
-            and (_is_plain_question(text, words_of(text)) or log_odds(text) >= _QUESTION_STANDS_FROM)
-        )
-        for text, kind in clauses
-    )
+    return any(kind is Kind.TRUTH or (kind is Kind.QUESTION and _stands(text)) for text, kind in clauses)
+
+
+def _stands(question: str) -> bool:
+    """Only strong evidence from its words overrules the form of a question."""
+    return _is_plain_question(question, words_of(question)) or log_odds(question) >= _QUESTION_STANDS_FROM
 
 
 def _is_plain_question(text: str, words: list[str]) -> bool:
     """Most factual questions are settled here, without a search."""
-    if len(words) < 4 or words[1] in ("to", "a", "an", "if") or not phrases.NOT_PLAIN.isdisjoint(words):
+    if len(words) < _FEWEST_WORDS or words[1] in ("to", "a", "an", "if") or not _NOT_PLAIN.isdisjoint(words):
         return False
-    if words[0] in phrases.ASKING or words[:3] == ["tell", "me", "about"]:
+    if words[0] in _ASKING or words[:3] == ["tell", "me", "about"]:
         return True
-    return text.endswith("?") and ":" not in text and not phrases.ASKING.isdisjoint(words)
+    return text.endswith("?") and ":" not in text and not _ASKING.isdisjoint(words)

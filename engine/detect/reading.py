@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from heapq import nlargest
+from operator import attrgetter
 
 from msgspec.structs import astuple
 
@@ -23,6 +25,9 @@ _REPEATS = (
     "The answer repeats the turn before it, so it looks more certain than it is. See that turn's verdict."
 )
 
+_Judgement = tuple[list[list[float]], list[float], list[list[Claim]]]
+"""The input rows, the score of each, and the claims that each stands for."""
+
 
 def discount(position: int) -> float:
     """Taken off the log-odds of a later sentence, because each one is another chance of a false alarm."""
@@ -30,7 +35,7 @@ def discount(position: int) -> float:
 
 
 def probability(logit: float) -> float:
-    return 0.5 + 0.5 * math.tanh(logit / 2)
+    return round(0.5 + 0.5 * math.tanh(logit / 2), 4)
 
 
 class Reading(ABC):
@@ -47,13 +52,7 @@ class Reading(ABC):
 
     def so_far(self, answer: Answer, end: int) -> float | None:
         self._statements += self._reader.up_to(answer, end)
-        probabilities = self._probabilities
-        if (
-            not (self._statements and probabilities.own and probabilities.possible)
-            or probabilities.all_certain
-        ):
-            return None
-        return self._running_score(answer, end)
+        return self._running_score(answer, end) if self._statements and self._probabilities.usable else None
 
     def finish(self, answer: Answer) -> Detection:
         if answer.refused:
@@ -64,9 +63,8 @@ class Reading(ABC):
         fault = self._fault(answer)
         features = None if fault else self._probabilities.features()
         if not self._statements:
-            return Detection(
-                reason="tool_call" if answer.calls_tool else self._reader.excuse(answer), features=features
-            )
+            reason = "tool_call" if answer.calls_tool else self._reader.excuse(answer)
+            return Detection(reason=reason, features=features)
         if features is None:
             return Detection(reason=fault)
         return self._scored(answer, features)
@@ -75,10 +73,7 @@ class Reading(ABC):
     def _running_score(self, answer: Answer, end: int) -> float: ...
 
     @abstractmethod
-    def _judge(
-        self, answer: Answer, features: Features
-    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
-        """The input rows, the score of each, and the claims that each stands for."""
+    def _judge(self, answer: Answer, features: Features) -> _Judgement: ...
 
     def _scored(self, answer: Answer, features: Features) -> Detection:
         rows, scores, claims = self._judge(answer, features)
@@ -88,9 +83,7 @@ class Reading(ABC):
             if score >= self._span_threshold:
                 spans += doubtful_spans(answer.text, words, score, request.asked)
         if len(spans) > _MOST_SPANS:
-            spans = sorted(
-                sorted(spans, key=lambda span: -span.score)[:_MOST_SPANS], key=lambda span: span.start
-            )
+            spans = sorted(nlargest(_MOST_SPANS, spans, attrgetter("score")), key=attrgetter("start"))
         note = language_note(request.words, answer.text) or self._repetition_note(claims[0])
         return Detection(score=max(scores), features=features, spans=spans, note=note, inputs=rows)
 
@@ -103,8 +96,11 @@ class Reading(ABC):
         if not answer.tokens:
             return "bad_logprobs" if answer.end else "no_logprobs"
         covered = sum(answer.ends) - sum(answer.starts)
-        usable = self._probabilities.possible and not self._probabilities.all_certain
-        return None if usable and covered >= _LEAST_COVERAGE * len(answer.text.strip()) else "bad_logprobs"
+        return (
+            None
+            if self._probabilities.usable and covered >= _LEAST_COVERAGE * len(answer.text.strip())
+            else "bad_logprobs"
+        )
 
 
 class ClaimReading(Reading):
@@ -127,9 +123,7 @@ class ClaimReading(Reading):
             self._highest = max(self._highest, score)
         return self._highest
 
-    def _judge(
-        self, answer: Answer, features: Features
-    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
+    def _judge(self, answer: Answer, features: Features) -> _Judgement:
         self._running_score(answer, len(answer.text))
         return self._rows, self._scores, [statement.claims for statement in self._statements]
 
@@ -151,9 +145,7 @@ class FourFeatureReading(Reading):
             self._counted = last
         return probability(self._classifier.logit(astuple(self._running)))
 
-    def _judge(
-        self, answer: Answer, features: Features
-    ) -> tuple[list[list[float]], list[float], list[list[Claim]]]:
+    def _judge(self, answer: Answer, features: Features) -> _Judgement:
         row = list(astuple(features))
         claims = [claim for statement in self._statements for claim in statement.claims]
         return [row], [probability(self._classifier.logit(row))], [claims]

@@ -18,7 +18,8 @@ _STEM = 4
 _SUMMARY = word_set("summarise summarize summary tldr tl gist extract")
 _SOURCE_WORDS = _SUMMARY | word_set("passage context text document excerpt paragraph note")
 _SOURCE = re.compile(
-    r"\b(?:this|following|(?:on|to|from|in|read) the) (?:passage|context|text|document|excerpt|paragraph|note)\b"
+    r"\b(?:this|following|(?:on|to|from|in|read) the) "
+    r"(?:passage|context|text|document|excerpt|paragraph|note)\b"
     r"(?! of)|^\W*(?:passage|context|text|document):|summari[sz]e|tl;?dr|the gist|^extract",
     re.IGNORECASE,
 )
@@ -56,6 +57,11 @@ class Request:
         self._joined = " ".join(["", *self.asked])
         self.passage = self._find_passage(has_passage)
 
+    @property
+    def may_hide_question(self) -> bool:
+        """Whether there is a question mark in the middle of a long message, which is not read."""
+        return self._prompt.question.find("?", _EDGE // 2, -_EDGE // 2) >= 0
+
     def has_form_of(self, word: str) -> bool:
         """Whether an asked word starts as `word` does, as "discovers" for "discovered"."""
         return len(word) >= _STEM and f" {word[:_STEM]}" in self._joined
@@ -63,8 +69,7 @@ class Request:
     @property
     def can_be_restated(self) -> bool:
         """Whether an answer with no new word can still be an answer."""
-        closed = not _YES_OR_NO.isdisjoint(self.words[:1]) and _OPEN_QUESTION.isdisjoint(self.words)
-        return closed
+        return not _YES_OR_NO.isdisjoint(self.words[:1]) and _OPEN_QUESTION.isdisjoint(self.words)
 
     @cached_property
     def topic(self) -> list[str]:

@@ -6,7 +6,7 @@ from ..text import sentence_ends
 
 _JSON_START = re.compile(r"""\s*(?:```(?:json)?\s*)?(?:\{\s*["}]|\[\s*["{\[])""")
 _JSON_SCALAR = re.compile(r'"((?:[^"\\]|\\.)*+)(?:"(\s*:)?|\\?\Z)|-?\d[\d.eE+-]*|true|false|null', re.DOTALL)
-_MARKUP = re.compile(r"\s*(?:```\w*\s*$|\d{1,3}[.)]\s+(?=\S))?")
+_MARKUP = re.compile(r"\s*(?:```\w*\s*$|(?:1|(?<=\s)\d{1,3})[.)]\s+(?=\S))?")
 _THINKING, _THOUGHT = "<think>", "</think>"
 
 
@@ -31,7 +31,7 @@ def json_values(text: str, start: int) -> list[tuple[int, int]]:
 
 
 def after_markup(text: str, start: int, end: int) -> int:
-    """Where a sentence begins, past white space, a list number or a code fence."""
+    """Where a sentence begins, past a code fence or a list number. An opening "8." is an answer."""
     match = _MARKUP.match(text, start, end)
     return match.end() if match else start
 

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import astuple
+
 from ..answer import Answer, Token
 from .claims import LEAST_LOGPROB, Claim, token_range
 from .features import Probabilities
@@ -54,7 +56,7 @@ then misses a lone guess in the fluent sentence of a large model.
 
 _FLUENT = -0.1
 _HOPELESS = -5.0
-_SOFT = 0.5
+_ORDINARY_WORD = 0.5
 _NOISY = 0.2
 _TYPICAL_TOKEN = 0.7
 _LEAST = math.exp(LEAST_LOGPROB)
@@ -73,13 +75,19 @@ def signals(
     claims = _NO_CLAIMS if statement.echo else statement.claims
     specific = [claim for claim in claims if claim.specific]
     least = math.exp(min([claim.logprob for claim in claims]))
+    key = specific or claims
+    first, last = token_range(answer, statement.start, statement.end)
+    if lead_up := key[0].lead_up:
+        # The model made up its mind in the reasoning, so that is where its doubt shows.
+        probabilities, first, last = Probabilities(lead_up), 0, len(lead_up)
+    chosen = [claim.position for claim in specific if claim.lead_up is lead_up]
     return [
-        *_of_tokens(probabilities, specific, *token_range(answer, statement.start, statement.end)),
+        *_of_tokens(probabilities, first, last, chosen),
         least,
         -math.log(1.005 - least),
         math.exp(claims[0].logprob),
         *_hesitation(claims),
-        *_of_key_words(specific or claims, probabilities),
+        *_of_key_words(key, probabilities),
         float(statement.echo),
         math.log1p(min(request.names, _MOST_NAMES)),
         float(leads and not specific and request.wants_specific),
@@ -87,33 +95,20 @@ def signals(
     ]
 
 
-def _of_tokens(
-    probabilities: Probabilities, specific: list[Claim], first: int, last: int
-) -> tuple[float, ...]:
-    """The first token mostly chooses a wording, so `mmdvp` is also taken without it."""
+def _of_tokens(probabilities: Probabilities, first: int, last: int, chosen: list[int]) -> tuple[float, ...]:
+    """Names and numbers begin at the `chosen` positions.
+
+    Sampling passes over the likeliest token all the time, and only there is that a warning.
+    """
     if first >= last:
         first, last = 0, len(probabilities.own)
     four, best = probabilities.features(first, last), probabilities.best[first:last]
     logs = map(math.log, best) if four.mmdvp > _LEAST else (math.log(max(p, _LEAST)) for p in best)
-    later, mean = min(best[1:] or best), sum(best) / len(best)
-    # Sampling passes over the likeliest token all the time. For a name, that is a warning.
-    leads = (
-        [probabilities.best[c.position] - probabilities.own[c.position] for c in specific]
-        if four.mdvtp
-        else []
-    )
-    noise = min(max(0.0, mean - four.avgtp - sum(leads) / len(best)), _NOISY)
-    return (
-        four.mtp,
-        four.avgtp,
-        four.mdvtp,
-        four.mmdvp,
-        later,
-        sum(logs) / len(best),
-        mean,
-        max(leads, default=0.0),
-        noise,
-    )
+    later = min(best[1:] or best)  # The first token mostly chooses a wording.
+    mean = sum(best) / len(best)
+    gaps = [probabilities.best[position] - probabilities.own[position] for position in chosen]
+    noise = min(max(0.0, mean - four.avgtp - sum(gaps) / len(best)), _NOISY)
+    return *astuple(four), later, sum(logs) / len(best), mean, max(gaps, default=0.0), noise
 
 
 def _hesitation(claims: list[Claim]) -> tuple[float, float, float]:
@@ -157,7 +152,7 @@ def _of_key_words(words: list[Claim], probabilities: Probabilities) -> tuple[flo
         if claim.start <= phrase_end + 1:
             phrase, phrase_end = phrase + claim.logprob, claim.end
     before = probabilities.own[first.position - 1] if first.position else _TYPICAL_TOKEN
-    least = max(least, _HOPELESS) * (1 if first.specific else _SOFT)
+    least = max(least, _HOPELESS) * (1 if first.specific else _ORDINARY_WORD)
     return math.exp(phrase), before, least, min(length / len(words), _LONGEST_WORD)
 
 

@@ -23,7 +23,7 @@ def doubtful_spans(text: str, claims: list[Claim], score: float, asked: set[str]
         phrases = [min(phrases, key=lambda phrase: phrase[2])] if phrases else []
     least = min((logprob for _, _, logprob in phrases), default=0.0)
     return [
-        Span(start, end, text[start:end], score * share, categorise(text, start, end, asked))
+        Span(start, end, text[start:end], round(score * share, 4), categorise(text, start, end, asked))
         for start, end, logprob in phrases
         if logprob == least or logprob < _DOUBTFUL
         for share in [1.0 if logprob == least else math.expm1(logprob) / math.expm1(least)]

@@ -34,6 +34,8 @@ class StatementReader:
         self._structured = prompt.structured
         self._check_all = check_all
         self._intent = Intent.FACTUAL if check_all else read_intent(self.request)
+        if self._intent is Intent.FREE and prompt.structured:
+            self._intent = Intent.UNSURE  # A request for JSON reads much like one for code.
         self._opening: int | None = None
         """Where the answer proper begins."""
         self._position = 0

@@ -2,8 +2,8 @@
 
 import re
 from functools import cache
-from importlib.resources import files
 from itertools import repeat
+from pathlib import Path
 
 import msgspec
 
@@ -36,4 +36,6 @@ def log_odds(text: str) -> float:
 
 @cache
 def _weights() -> dict[str, float]:
-    return msgspec.json.decode(files(__package__).joinpath("weights", "wording.json").read_bytes())["weights"]
+    return msgspec.json.decode(Path(__file__).parent.joinpath("weights", "wording.json").read_bytes())[
+        "weights"
+    ]

@@ -37,4 +37,4 @@ def fit_logistic(examples: Sequence[Example]) -> Linear:
 def false_alarm_threshold(right_scores: Sequence[float], rate: float) -> float:
     """The lowest threshold that flags at most `rate` of these right answers."""
     ranked = sorted(right_scores, reverse=True)
-    return math.nextafter(ranked[min(int(rate * len(ranked)), len(ranked) - 1)], math.inf)
+    return math.nextafter(ranked[min(int(rate * len(ranked)), len(ranked) - 1)], 1)

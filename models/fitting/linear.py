@@ -18,7 +18,7 @@ Bounds = Sequence[tuple[float | None, float | None]]
 
 
 def fit_linear(table: Table, prior: Linear | None, limits: Bounds = ()) -> Linear:
-    """With a `prior`, its bias and scale are fitted freely, and each weight only as far as the data insist."""
+    """A `prior`'s bias and scale are fitted freely, and each weight only as far as the data insist."""
     centre, spread = table.rows.mean(axis=0), np.maximum(table.rows.std(axis=0), _LEAST_SPREAD)
     known = np.array(prior.weights) if prior else np.zeros(len(centre))
     centred = table.rows - centre
@@ -44,6 +44,6 @@ def _minimise(
         )
         value = table.weights @ (np.logaddexp(0, highest) - table.wrong * highest)
         gradient = (decides * np.repeat(errors, table.sizes)) @ design
-        return value + penalties @ parameters**2 / 2, gradient + penalties * parameters
+        return float(value + penalties @ parameters**2 / 2), gradient + penalties * parameters
 
     return minimize(loss, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds).x

@@ -22,7 +22,7 @@ def fit_network(table: Table, prior: Network | None, seed: int) -> Network:
 
     model = MLPClassifier(
         (prior.output.width if prior else _UNITS,) * 2,
-        batch_size=min(_BATCH, len(rows)),
+        batch_size=min(_BATCH, len(rows)),  # pyright: ignore[reportArgumentType]
         learning_rate_init=_ADAPTING_RATE if prior else _RATE,
         random_state=np.random.RandomState(seed),
     )
