@@ -1,5 +1,6 @@
 """A language model with a trainable [PAUSE] embedding."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,9 @@ class Learner(nn.Module):
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.vocabulary.tokenizer.save_pretrained(folder)
+        # safetensors ignores the umask and lets only the owner read, which shuts out a server's own user.
+        for weights in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", weights)
 
     def _next_logits(self, tokens: Tensor, mask: Tensor, cache: Any) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]

@@ -65,6 +65,10 @@ def test_the_checkpoint_is_merged_and_untied_as_vllm_needs(tiny, tuned):
     assert len({weight.dtype for weight in after.values()}) == 1
 
 
+def test_the_weights_are_as_readable_as_the_other_files(tuned):
+    assert len({path.stat().st_mode for path in tuned[0].iterdir()}) == 1
+
+
 def test_only_the_last_layer_and_the_new_embedding_train(tiny, tuned):
     before, after = weights(tiny), weights(tuned[0])
     assert changed_layers(before, after) == {1}
