@@ -198,7 +198,9 @@ async def compare(settings: Settings, prompts: Sequence[Prompt], limit: int, jou
             unweighted = pick(
                 texts, attributor.weigh(texts, attributor.reader.read(texts), Plan(0, 0, False)).words
             )
-            tally.update(prompts=1, same=choice == wanted, same_with_equal_weights=unweighted == wanted)
+            tally.update(
+                prompts=1, same=int(choice == wanted), same_with_equal_weights=int(unweighted == wanted)
+            )
             print(f"{len(texts)} wordings, {methods}, {seconds:.1f} s: {dict(tally)}", flush=True)
             if tally["prompts"] == limit:
                 return

@@ -1,13 +1,13 @@
 """`comeagain rewrite`: shows how a prompt would be reworded, and why."""
 
 import asyncio
+import textwrap
 from functools import partial
 from typing import Annotated
 
 import msgspec
 import typer
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from ...engine.errors import ComeAgainError
@@ -88,4 +88,5 @@ def _show_candidate(candidate: Candidate, console: Console) -> None:
         if (value := getattr(candidate, name)) is not None:
             notes.append(f"{name} {value:.3f}")
     words = "  ".join(f"{text[word.start : word.end]} {word.weight:.0%}" for word in candidate.words)
-    console.print(Padding(Text(f"{', '.join(notes)}\n{words}".strip(), "dim"), (0, 0, 0, 4), expand=False))
+    for line in filter(None, (", ".join(notes), words)):
+        console.print(textwrap.indent(textwrap.fill(line, max(20, console.width - 4)), "    "), style="dim")

@@ -44,7 +44,7 @@ _ENGLISH = frozenset(
 )
 _NOT_ENGLISH = frozenset(
     """der das und ist ein eine nicht wer wie von mit den dem el la los las es que qué quién cuál del y en
-    una por le les est et une du des qui dans il di che è della um uma não het een van och är""".split()  # noqa: SIM905
+    una por le les est et une du des qui dans il di che è um uma não het een van och är""".split()  # noqa: SIM905
 )
 
 

@@ -49,7 +49,7 @@ def _same_objects(question: str, paraphrase: str) -> bool:
 
 
 def _objects(text: str) -> dict[tuple[str, str], str]:
-    """A preposition with nothing after it, as in "the king she was the wife of", points at what is asked for."""
+    """A stranded preposition, as in "the king she was the wife of", points at what is asked for."""
     objects = {}
     for head, term in pairwise(terms(f"{text} what end")):
         if term.lead and (preposition := term.lead[0]) in _PREPOSITIONS - _SETTINGS:
