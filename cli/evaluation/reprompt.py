@@ -17,6 +17,7 @@ from rich.progress import track
 from ...engine.detect import load_detector
 from ...engine.errors import ComeAgainError
 from ...engine.reprompt.linguistics import Tagger, measure
+from ...engine.reprompt.worker import Job, Pause
 from ...engine.stages import Model
 from ..connect import served_model
 from ..records import SOURCE_HELP
@@ -78,6 +79,9 @@ async def _evaluate(
     models = (settings.entailment_model, settings.attribution_model)
     patient = replace(tools.options, deadline=NO_DEADLINE)
     kept_tools = replace(tools, work=journal.around(tools.work, models), options=patient)
+    if timed:
+        # The first job loads the models, which no timing should include.
+        await tools.work(Job(Pause("", None), expires=0))
     async with served_model(settings) as model:
         for row in rows:
             kept: Model = KeptModel(model, journal, "" if row.label == BASELINE else row.label)
