@@ -17,7 +17,7 @@ from comeagain.cli.settings import Settings
 from comeagain.engine.detect import load_detector
 from comeagain.engine.statistics import auroc, calibration_error, estimate
 
-QUESTIONS = 200
+QUESTIONS = 120
 
 
 def main(url: str, cache: str, source: str, *tests: str) -> None:

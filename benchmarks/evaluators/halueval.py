@@ -1,6 +1,6 @@
 """The token-probability paper's HaluEval tables. As in the paper, the positive class is the right answer.
 
-python benchmarks/evaluators/halueval.py DATA_FOLDER WORK_FOLDER
+python benchmarks/evaluators/halueval.py DATA_FOLDER WORK_FOLDER [TASK ...]
 """
 
 import random
@@ -99,16 +99,17 @@ def measure(classifier: Callable[[], Any], inputs: np.ndarray, examples: list[Pa
     return np.mean(results, axis=0).tolist()
 
 
-def main(data: Path, work: Path) -> None:
+def main(data: Path, work: Path, names: list[str]) -> None:
     warnings.simplefilter("ignore", ConvergenceWarning)
     both, alone = [], []
-    for name, task in TASKS.items():
+    for name in names or TASKS:
+        task = TASKS[name]
         examples = pairs(task, data)
         lengths = np.array([[len(example.job.text.split())] for example in examples])
         length = measure(LogisticRegression, lengths, examples)[0]
         for evaluator in EVALUATORS[1:] if task.answer_in_prompt else EVALUATORS:
             answers = force_all(evaluator, [example.job for example in examples], work)
-            inputs = np.array([astuple(four_features(answer.tokens)) for answer in answers])
+            inputs = np.array([astuple(four_features(answer.tokens)) for answer in answers], np.float32)
             title = [name, Path(evaluator).name]
             linear = measure(LogisticRegression, inputs, examples)[0]
             both.append([*title, length, linear, *measure(network, inputs, examples)])
@@ -119,4 +120,4 @@ def main(data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

@@ -1,6 +1,8 @@
 """Sentence-level AUC-PR on SelfCheckGPT's WikiBio passages. Nothing is fitted on them.
 
-python benchmarks/evaluators/wikibio.py WIKIBIO_FILE WORK_FOLDER
+python benchmarks/evaluators/wikibio.py WIKIBIO_FILE WORK_FOLDER [CHAT_MODEL ...]
+
+A chat model is scored with the default detector, as it would be if it were the backend.
 """
 
 import random
@@ -21,7 +23,6 @@ from comeagain.engine.statistics import estimate, pr_auc
 
 PASSAGES = 50
 ALTERNATIVES = 5
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def jobs_of(path: Path) -> tuple[list[dict[str, Any]], list[Forcing]]:
@@ -44,7 +45,7 @@ def sentences(row: dict[str, Any], passage: Answer) -> Iterator[Answer]:
         )
 
 
-def main(path: Path, work: Path) -> None:
+def main(path: Path, work: Path, chat_models: list[str]) -> None:
     rows, jobs = jobs_of(path)
     groups = [number for number, row in enumerate(rows) for _ in row["annotation"]]
     labels = [label != "accurate" for row in rows for label in row["annotation"]]
@@ -52,8 +53,8 @@ def main(path: Path, work: Path) -> None:
         "Chance": [0.0] * len(labels),
         "Sentence length": [float(len(text)) for row in rows for text in row["gpt3_sentences"]],
     }
-    for evaluator in (*EVALUATORS, CHAT_MODEL):
-        detector = load_detector("default") if evaluator == CHAT_MODEL else shipped_detector(evaluator)
+    for evaluator in (*EVALUATORS, *chat_models):
+        detector = load_detector("default") if evaluator in chat_models else shipped_detector(evaluator)
         passages = zip(rows, jobs, force_all(evaluator, jobs, work), strict=True)
         read = [(job.prompt, one) for row, job, passage in passages for one in sentences(row, passage)]
         name = Path(evaluator).name
@@ -72,4 +73,4 @@ def main(path: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
