@@ -53,7 +53,8 @@ def categorise(text: str, start: int, end: int, asked: set[str] | frozenset[str]
         return "time" if dated and not ("many" in asked and words[0].isdigit()) else "number"
     if words[0] in _TIME_WORDS and (len(words) == 1 or words[1][0].isdigit()):
         return "time"
-    if not written[0].isupper():
+    is_acronym = len(written) > 1 and written.isalpha() and written.isupper() and words[0] not in _PLACES
+    if is_acronym or not written[0].isupper():
         return "other"
     return _kind_of_name(words, before, asked, quoted=text[start - 1 : start] in ('"', "“") and start > 1)
 

@@ -18,6 +18,7 @@ def spans(question, marked):
         ("Tell me about the hall.", "It was built by Lutyens<0.05>.", "Lutyens", "person"),
         ("Tell me about the hall.", "It honours Queen<0.05> Anne.", "Queen Anne", "person"),
         ("Tell me about the hall.", "It stands in Rio<0.05> de Janeiro.", "Rio de Janeiro", "location"),
+        ("Who launched it?", "It was NASA<0.05>.", "NASA", "other"),
         ("Who won the cup?", "Uruguay<0.05> won.", "Uruguay", "location"),
         ("Which city is it?", "It is Zorvath<0.05>.", "Zorvath", "location"),
         ("When was it built?", "In 1912<0.05>.", "1912", "time"),
