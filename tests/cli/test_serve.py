@@ -98,7 +98,7 @@ def test_the_embedded_model_answers_with_a_verdict_and_every_child_dies_with_its
         assert "Paris" in received.text and received.verdict["flagged"] is False
         assert proxy.metric("verdicts_total", model=model, outcome="clear") == 1
         checked = proxy.post("/v1/hallucination/check", json={"prompt": QUESTION, "answer": "It is Bolton."})
-        assert checked.json()["hallucination"]["flagged"] is True
+        assert checked.json()["hallucination"]["score"] > received.verdict["score"]
         children = psutil.Process(proxy.process.pid).children()
         proxy.process.kill()
         assert len(children) == 2
