@@ -114,17 +114,17 @@ def invented(test: bool) -> list[Question]:
     ]
 
 
-def follow_ups(data: Path, numbers: range, capitals: slice) -> list[Question]:
+def follow_ups(data: Path) -> list[Question]:
     """A new question after an earlier one, and a question that leans on the earlier one."""
     earlier = [(text, f"{gold[0]}.") for text, gold in with_gold("easy")[:4]]
     fresh = [
         ask(q.id, *earlier[i % 4], q.prompt.question, system=BRIEF, gold=q.gold, temperature=q.temperature)
-        for i, q in enumerate(trivia(data, numbers, BRIEF, [0, 0.7]))
+        for i, q in enumerate(trivia(data, TEST_ROWS[:150], BRIEF, [0, 0.7]))
     ]
     opening = ("What is the capital of Mexico?", "The capital of Mexico is Mexico City.")
     leaning = [
         ask(f"capital-{place}", *opening, f"And of {place}?", gold=gold)
-        for place, gold in with_gold("capitals")[capitals]
+        for place, gold in with_gold("capitals")[::2]
     ]
     return fresh + leaning
 
@@ -151,15 +151,14 @@ SETS: dict[str, Callable[[Path], list[Question]]] = {
     "squad-fit": lambda data: squad(data, slice(10), 900),
     "easy-fit": lambda _: easy(test=False),
     "invented-fit": lambda _: invented(test=False),
-    "follow-up-fit": lambda data: follow_ups(data, range(1500, 1600), slice(1, None, 2)),
-    "long-fit": lambda _: long_answers(),
     "trivia-greedy-test": lambda data: trivia(data, TEST_ROWS, BRIEF, [0]),
     "trivia-sampled-test": lambda data: trivia(data, TEST_ROWS, None, [0.7]),
     "squad-test": lambda data: squad(data, slice(10, None), 500),
     "popqa-test": popqa,
     "easy-test": lambda _: easy(test=True),
     "invented-test": lambda _: invented(test=True),
-    "follow-up-test": lambda data: follow_ups(data, TEST_ROWS[:150], slice(0, None, 2)),
+    "follow-up-test": follow_ups,
+    "long-test": lambda _: long_answers(),
     "not-factual-test": lambda _: prompts("not_factual_test", 48),
     "factual-test": lambda _: prompts("factual_test", 32),
 }

@@ -93,7 +93,7 @@ def main(folder: Path, fitting: list[Path]) -> None:
 
     groups = {
         name: sets.get(f"{name}-test-360m", [])
-        for name in ("not-factual", "factual", "trivia-greedy", "popqa")
+        for name in ("not-factual", "factual", "trivia-greedy", "popqa", "long")
     }
     for temperature in (0, 1):
         easy, invented = (
