@@ -19,6 +19,8 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 """For a model that has no chat template of its own."""
+DEFAULT_TEMPERATURE = 0.2
+"""At the API's usual 1, a small model surrounds even a right answer with inventions."""
 MOST_CHARACTERS_A_TOKEN = 32
 """Longer texts are refused before they are tokenized, which could take minutes."""
 
@@ -107,7 +109,7 @@ class Service:
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         return Sampling(
             max_tokens=self._token_limit(request, prompt),
-            temperature=self._setting(request, "temperature", 1.0),
+            temperature=self._setting(request, "temperature", DEFAULT_TEMPERATURE),
             top_p=self._setting(request, "top_p", 1.0),
             top_k=self._setting(request, "top_k", 0),
             repetition_penalty=self._setting(request, "repetition_penalty", 1.0),
@@ -121,9 +123,9 @@ class Service:
             alternatives=request.alternatives,
         )
 
-    def _setting(self, request: Generation, name: str, neutral: float) -> Any:
+    def _setting(self, request: Generation, name: str, default: float) -> Any:
         """As in vLLM, the checkpoint's generation config fills in what the request leaves out."""
-        values = (getattr(request, name), getattr(self._defaults, name), neutral)
+        values = (getattr(request, name), getattr(self._defaults, name), default)
         return next(value for value in values if value is not None)
 
     def _token_limit(self, request: Generation, prompt: list[int]) -> int:
