@@ -50,7 +50,15 @@ def test_a_stream_holds_back_a_stop_string_and_ends_with_usage(client):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_seed_repeats_choices_that_differ_from_each_other(client):
-    options = {"model": MODEL, "prompt": "Once upon", "n": 3, "seed": 1, "max_tokens": 6, "logprobs": 1}
+    options = {
+        "model": MODEL,
+        "prompt": "Once upon",
+        "n": 3,
+        "seed": 1,
+        "temperature": 1,
+        "max_tokens": 6,
+        "logprobs": 1,
+    }
     first, second = ([one.text for one in client.completions.create(**options).choices] for _ in range(2))
     assert first == second
     assert len(set(first)) > 1
