@@ -76,7 +76,7 @@ class Reprompting:
         if prompt.text == run.message:
             report.reason = _why_unchanged(wordings, "original_best")
         else:
-            report.applied, report.prompt, report.pauses = True, *prompt
+            report.applied, report.prompt, report.pauses = True, prompt.text, prompt.pauses
         return prompt
 
     async def _retry(self, run: Rewording, flagged: Attempt, ask: Ask) -> Attempt:
@@ -99,7 +99,7 @@ class Reprompting:
             report.reason = _why_unchanged(wordings, "no_better_answer")
         else:
             paraphrases[index].chosen = True
-            report.applied, report.prompt, report.pauses = True, *prompts[index]
+            report.applied, (report.prompt, report.pauses) = True, prompts[index]
         return best
 
 

@@ -19,8 +19,8 @@ _FRAME = word_set(
     """name names named called known tell explain identify please know certain kind type sort one whether
     specific particular thing many much s"""
 ).union(*KINDS.values())
-_IRREGULAR = dict(
-    pair.split(":")
+_IRREGULAR: dict[str, str] = dict(
+    pair.partition(":")[::2]
     for pair in """won:win wrote:write written:write sang:sing sung:sing ran:run made:make took:take
     taken:take gave:give given:give became:become began:begin begun:begin led:lead held:hold came:come
     went:go got:get sold:sell bought:buy built:build fought:fight flew:fly flown:fly left:leave lost:lose

@@ -26,7 +26,7 @@ class Example(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        options = self.options and f"Options: {', '.join(self.options)}"
+        options = f"Options: {', '.join(self.options)}" if self.options else ""
         return "\n".join(part for part in (self.passage, self.question, options) if part)
 
     def is_answered_by(self, answer: str) -> bool:
