@@ -115,7 +115,7 @@ class Exchange:
         dialect = self.dialect.unstreamed()
         try:
             reply = await self._send(dialect, self._asking(dialect, question), timed=False)
-            response = codec.decode_reply(await reply.read())
+            response = dialect.decode(await reply.read())
             draft = dialect.read(response)[0]
         except BackendError:
             return None

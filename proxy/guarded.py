@@ -46,14 +46,14 @@ async def ask(services: Services, body: Json) -> Json:
     """One whole chat completion, with no server in between."""
     exchange = Exchange(services, Chat, body, "", [])
     reply = await exchange.open()
-    return await _judged(exchange, codec.decode_reply(await reply.read()))
+    return await _judged(exchange, exchange.dialect.decode(await reply.read()))
 
 
 async def _whole(exchange: Exchange, client: Client, reply: Reply) -> None:
     began = time.perf_counter()
     data = await reply.read()
     exchange.pipeline.count_time("backend", began)
-    response = await _judged(exchange, codec.decode_reply(data))
+    response = await _judged(exchange, exchange.dialect.decode(data))
     record(exchange, client, response.get("id"))
     headers = [header for header in reply.headers if header[0] != b"content-type"]
     headers += [JSON_TYPE, *verdict_headers(response[VERDICT_KEY])]

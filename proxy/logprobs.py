@@ -7,19 +7,49 @@ import msgspec
 
 from ..engine.answer import Alternative, Token
 from ..engine.draft import Draft
+from . import codec
 from .codec import Json
 
 
-class _Entries(msgspec.Struct):
+class Entries(msgspec.Struct):
     """msgspec remembers how to convert to a struct, but works out `list[Token]` anew on each call."""
 
     content: list[Token]
 
 
+class _Choice(msgspec.Struct):
+    logprobs: msgspec.Raw
+
+
+class _Choices(msgspec.Struct):
+    choices: list[_Choice]
+
+
+def decode_without_logprobs(data: bytes) -> Json:
+    """A whole chat response, with `Entries` in place of each choice's logprobs.
+
+    Logprobs are most of a response, and we use a fraction of their fields.
+    """
+    try:
+        spans = [choice.logprobs for choice in msgspec.json.decode(data, type=_Choices).choices]
+        entries = [msgspec.json.decode(span, type=Entries) for span in spans]
+    except (ValueError, RecursionError):
+        return codec.decode_reply(data)
+    rest, position = [], 0
+    for span in map(bytes, spans):
+        start = data.index(span, position)
+        rest.append(data[position:start])
+        position = start + len(span)
+    reply = codec.decode_reply(b"null".join((*rest, data[position:])))
+    for choice, own in zip(reply["choices"], entries, strict=True):
+        choice["logprobs"] = own
+    return reply
+
+
 def read_entries(draft: Draft, entries: Any) -> None:
     """Entries as chat completions and Responses give them."""
     try:
-        draft.tokens += msgspec.convert({"content": entries}, _Entries).content
+        draft.tokens += msgspec.convert({"content": entries}, Entries).content
     except (msgspec.ValidationError, UnicodeEncodeError):
         try:
             draft.tokens += [_token(entry) for entry in entries]

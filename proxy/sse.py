@@ -16,23 +16,35 @@ def write_frame(head: bytes, data: bytes | None) -> bytes:
 
 class FrameParser:
     def __init__(self) -> None:
-        self._unfinished = bytearray()
+        self._unfinished: list[bytes] = []
+        self._head = b""
+        self._data: list[bytes] = []
         self._after_carriage_return = False
 
     def feed(self, data: bytes) -> list[Frame]:
-        data = self._with_plain_line_ends(data)
-        # Looking only at the new bytes keeps one very long line linear.
-        ends_event = b"\n\n" in data or (data.startswith(b"\n") and self._unfinished.endswith(b"\n"))
-        if not ends_event:
-            self._unfinished += data
-            return []
-        *blocks, rest = (bytes(self._unfinished) + data).split(b"\n\n")
-        self._unfinished = bytearray(rest)
-        return [
-            (b"", block[6:]) if block.startswith(b"data: ") and b"\n" not in block else _parse(block)
-            for block in blocks
-            if block.strip(b"\n")
-        ]
+        *lines, rest = self._with_plain_line_ends(data).split(b"\n")
+        if lines and self._unfinished:
+            lines[0] = b"".join((*self._unfinished, lines[0]))
+            self._unfinished.clear()
+        if rest:
+            self._unfinished.append(rest)
+        frames: list[Frame] = []
+        for line in lines:
+            if line.startswith(b"data: "):
+                self._data.append(line[6:])
+            elif line:
+                self._read_other(line.removeprefix(_BOM))
+            elif self._data or self._head:
+                frames.append((self._head, b"\n".join(self._data) if self._data else None))
+                self._head, self._data = b"", []
+        return frames
+
+    def _read_other(self, line: bytes) -> None:
+        name, _, value = line.partition(b":")
+        if name == b"data":
+            self._data.append(value.removeprefix(b" "))
+        else:
+            self._head += line + b"\n"
 
     def _with_plain_line_ends(self, data: bytes) -> bytes:
         if not data:
@@ -41,14 +53,3 @@ class FrameParser:
         self._after_carriage_return = data.endswith(b"\r")
         data = data[1:] if split_pair else data
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-
-
-def _parse(block: bytes) -> Frame:
-    head, data = [], []
-    for line in filter(None, block.removeprefix(_BOM).split(b"\n")):
-        name, _, value = line.partition(b":")
-        if name == b"data":
-            data.append(value.removeprefix(b" "))
-        else:
-            head.append(line + b"\n")
-    return b"".join(head), b"\n".join(data) if data else None

@@ -19,8 +19,8 @@ _FRAME = word_set(
     """name names named called known tell explain identify please know certain kind type sort one whether
     specific particular thing many much s"""
 ).union(*KINDS.values())
-_IRREGULAR: dict[str, str] = dict(
-    pair.partition(":")[::2]
+_IRREGULAR: dict[str, str] = {
+    pair.split(":")[0]: pair.split(":")[1]
     for pair in """won:win wrote:write written:write sang:sing sung:sing ran:run made:make took:take
     taken:take gave:give given:give became:become began:begin begun:begin led:lead held:hold came:come
     went:go got:get sold:sell bought:buy built:build fought:fight flew:fly flown:fly left:leave lost:lose
@@ -28,7 +28,7 @@ _IRREGULAR: dict[str, str] = dict(
     taught:teach told:tell wore:wear worn:wear ate:eat eaten:eat beaten:beat drove:drive driven:drive
     fell:fall grew:grow grown:grow kept:keep meant:mean rode:ride sank:sink sunk:sink found:find
     broke:break broken:break chose:choose chosen:choose drew:draw drawn:draw""".split()  # noqa: SIM905
-)
+}
 
 # An entailment model takes "copy" for "move" and "heavier" for "harder", so synonyms come from a list.
 _SYNONYMS = [

@@ -11,7 +11,7 @@ from ...engine.draft import Draft
 from ...engine.pause_filter import PauseFilter
 from ...engine.prompt import Prompt
 from ...engine.verdict import Action
-from ..codec import Json
+from ..codec import Json, decode_reply
 from ..errors import ApiError
 
 VERDICT_KEY = "hallucination"
@@ -85,6 +85,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def with_question(self, question: str) -> Json: ...
+
+    def decode(self, data: bytes) -> Json:
+        """A whole response, for `read`."""
+        return decode_reply(data)
 
     @abstractmethod
     def read(self, reply: Json) -> list[Draft]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...engine.prompt import Prompt
 from ..codec import Json
 from ..errors import bad_response
-from ..logprobs import read_entries, trim_entries
+from ..logprobs import Entries, decode_without_logprobs, read_entries, trim_entries
 from . import messages
 from .base import Dialect, Lane, count_or_zero
 from .choices import ChoicesDialect
@@ -63,6 +63,9 @@ class Chat(ChoicesDialect):
     def with_question(self, question: str) -> Json:
         return self.body | {"messages": messages.with_final_text(self.body["messages"], question)}
 
+    def decode(self, data: bytes) -> Json:
+        return decode_without_logprobs(data) if self.wanted is None else super().decode(data)
+
     def read_choice(self, choice: Json, lane: Lane, key: str) -> None:
         message = choice.get(key)
         if message is None and key == "delta":
@@ -97,7 +100,9 @@ class Chat(ChoicesDialect):
             message.update(dict.fromkeys(thoughts) if self._hides_reasoning else {})
 
     def _read_logprobs(self, choice: Json, logprobs: object, lane: Lane) -> None:
-        if not isinstance(logprobs, dict):
+        if isinstance(logprobs, Entries):
+            lane.draft.tokens += logprobs.content
+        elif not isinstance(logprobs, dict):
             lane.draft.malformed = True
         elif entries := logprobs.get("content"):
             read_entries(lane.draft, entries)

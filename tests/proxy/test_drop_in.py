@@ -77,6 +77,15 @@ def test_logprobs_are_asked_for_and_stripped(proxy, backend, api, stream):
     )
 
 
+@pytest.mark.parametrize("name", ["chat-long", "chat-multibyte", "chat-sampled-n2", "chat-tool-call"])
+def test_a_client_that_wants_no_logprobs_gets_the_same_verdict_and_text(proxy, backend, name):
+    exchange = recording(name)
+    backend.script, request = replaying(exchange), exchange["request"]
+    replies = [proxy.post(CHAT, json=request | {"logprobs": wanted}).json() for wanted in (True, False)]
+    assert without("logprobs", replies[0]) == without("logprobs", replies[1])
+    assert {choice["logprobs"] for choice in replies[1]["choices"]} == {None}
+
+
 @pytest.mark.parametrize("wanted", [0, 1, 5])
 def test_a_client_gets_as_many_alternatives_as_it_asked_for(proxy, backend, wanted):
     reply = proxy.post(CHAT, json=request_body(logprobs=True, top_logprobs=wanted)).json()
