@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from ..engine.answer import Answer
 from ..engine.delivery import Delivery, act
 from ..engine.draft import Draft
 from ..engine.errors import BackendError
@@ -27,11 +28,6 @@ _PAUSE = "[PAUSE]"
 
 
 @dataclass(slots=True)
-class SecondAnswer(Attempt):
-    response: Json = field(default_factory=dict)
-
-
-@dataclass(slots=True)
 class Result:
     attempt: Attempt
     delivery: Delivery
@@ -40,8 +36,6 @@ class Result:
 
 
 class Exchange:
-    __slots__ = ("_headers", "_options", "_owner", "_policies", "dialect", "pipeline", "results", "services")
-
     def __init__(
         self, services: Services, kind: type[Dialect], body: Json, owner: str, headers: Headers
     ) -> None:
@@ -56,6 +50,8 @@ class Exchange:
         turn = Turn(dialect.prompt(self._options.passages if self._options else ()), model, owner)
         self.pipeline = Pipeline(services.stages, self._policy_of(model.name), turn)
         self.results: list[Result] = []
+        self._seconds: list[tuple[Answer, Json]] = []
+        """The answers got by asking again, each with its response."""
 
     async def open(self) -> Reply:
         """Reprompt, and send the request on."""
@@ -98,7 +94,7 @@ class Exchange:
         attempt = await pipeline.judge(draft, prompt)
         if pipeline.policy.reprompt != "off":
             attempt = await pipeline.ask_again(attempt, self._ask, self._obstacle(released))
-        swapped = attempt.response if isinstance(attempt, SecondAnswer) else None
+        swapped = next((response for answer, response in self._seconds if answer is attempt.answer), None)
         self.results.append(Result(attempt, act(pipeline.policy, prompt, attempt, released or 0), swapped))
         return self.results[-1]
 
@@ -123,8 +119,9 @@ class Exchange:
             return None
         judged = await self.pipeline.judge(draft, self.pipeline.turn.prompt, passages)
         usage = response.get("usage")
-        tokens = usage.get("total_tokens") or 0 if isinstance(usage, dict) else 0
-        return SecondAnswer(judged.answer, judged.verdict, tokens, judged.inputs, response)
+        judged.tokens = usage.get("total_tokens") or 0 if isinstance(usage, dict) else 0
+        self._seconds.append((judged.answer, response))
+        return judged
 
     def _asking(self, dialect: Dialect, question: str) -> Json:
         dialect.drops_pauses = question.count(_PAUSE) > self.pipeline.turn.prompt.question.count(_PAUSE)

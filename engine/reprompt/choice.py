@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from msgspec import structs
@@ -32,7 +33,7 @@ def lowest_risk(flagged: Attempt, retries: Sequence[Attempt | None]) -> tuple[in
     if max(score, least) >= flagged.verdict.score or best.answer.text == flagged.answer.text:
         return None, flagged
     verdict = structs.replace(best.verdict, score=round(score, 4), flagged=score >= best.verdict.threshold)
-    return index, Attempt(best.answer, verdict, best.tokens)
+    return index, replace(best, verdict=verdict)
 
 
 def _log_odds(probability: float) -> float:

@@ -8,6 +8,7 @@ from comeagain.engine.align import align
 from comeagain.engine.answer import Token
 from comeagain.engine.detect import load_detector
 from comeagain.engine.policy import REPLACEMENT
+from comeagain.engine.reprompt.choice import lowest_risk
 from comeagain.engine.reprompt.report import RepromptReport
 from comeagain.engine.verify.report import EvidenceReport
 from comeagain.proxy import Settings
@@ -24,7 +25,7 @@ class Rewording:
         return RepromptReport(applied=True, prompt=turn.prompt.question.replace(QUESTION, PAUSED), pauses=1)
 
     async def retry(self, turn, flagged, ask):
-        second = await ask(PAUSED)
+        _, second = lowest_risk(flagged, [await ask(PAUSED)])
         return second, RepromptReport(applied=True, prompt=PAUSED, extra_calls=1, extra_tokens=second.tokens)
 
 
