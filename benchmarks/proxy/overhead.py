@@ -75,7 +75,7 @@ async def measure_scale(server: Server) -> dict[str, float]:
 
     async def ratio(small: dict[str, Any], large: dict[str, Any]) -> float:
         times = [
-            statistics.median((await run_load(server.port, body, 1, 1.5)).latencies)
+            statistics.median((await run_load(server.port, body, 1, 3)).latencies)
             for body in (small, large)
         ]
         return times[1] / times[0]

@@ -128,7 +128,8 @@ def _worker_app(plan: "Plan", source: SettingsSource) -> "App":
 
     log_as_json()
     app = build_app(plan, source)
-    # Decoding logprobs makes many short-lived containers, which would set the collector off on every answer.
+    # Decoding logprobs makes many short-lived containers, which would set the collector off on every
+    # answer. The older generations follow closely, or failed requests would leave cycles to pile up.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(10_000, 2, 2)
     return app
