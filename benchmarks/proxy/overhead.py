@@ -15,7 +15,7 @@ from typing import Any
 import servers
 import uvloop
 from load import run_load
-from replay import LONG_QUESTION, MODEL, SHORT_QUESTION, SHORT_TOKENS
+from replay import LONG_QUESTION, MODEL, PACED, SHORT_QUESTION, SHORT_TOKENS
 from servers import Server
 
 ROOT = Path(__file__).parents[2]
@@ -34,30 +34,30 @@ def asking(question: str, tokens: int, **options: Any) -> dict[str, Any]:
 
 
 SHORT = asking(SHORT_QUESTION, SHORT_TOKENS)
-PACED = asking(LONG_QUESTION, 200, stream=True, user="paced")
+PACED_STREAM = asking(LONG_QUESTION, 200, stream=True, temperature=PACED)
 LOADS = {
     "short answer": SHORT,
     "200 tokens whole": asking(LONG_QUESTION, 200),
     "200 tokens streamed at once": asking(LONG_QUESTION, 200, stream=True),
-    "200 tokens paced at 50 a second": PACED,
+    "200 tokens paced at 50 a second": PACED_STREAM,
 }
 
 
 async def measure(server: Server, seconds: float) -> dict[str, float]:
     figures = {}
     for name, body in LOADS.items():
-        await run_load(server.port, body | {"user": "warm"}, 4, 0.2)
+        await run_load(server.port, body | {"temperature": 0}, 4, 0.2)
         before = server.cpu_seconds()
         timings = await run_load(server.port, body, CONNECTIONS, seconds)
         # The store writes in the background, and that counts too.
         await asyncio.sleep(1)
         figures[f"CPU ms, {name}"] = 1000 * (server.cpu_seconds() - before) / len(timings.latencies)
-        if body is not PACED:
+        if body is not PACED_STREAM:
             figures[f"Requests/s, {name}"] = len(timings.latencies) / timings.seconds
     cuts = statistics.quantiles((await run_load(server.port, SHORT, 1, seconds)).latencies, n=100)
     figures |= {"p50 ms, short answer": 1000 * cuts[49], "p99 ms, short answer": 1000 * cuts[98]}
     first_tokens = (
-        await run_load(server.port, SHORT | {"stream": True, "user": "paced"}, 1, seconds)
+        await run_load(server.port, SHORT | {"stream": True, "temperature": PACED}, 1, seconds)
     ).first_tokens
     return figures | {
         "First token ms": 1000 * statistics.median(first_tokens),
@@ -66,7 +66,7 @@ async def measure(server: Server, seconds: float) -> dict[str, float]:
 
 
 async def measure_scale(server: Server) -> dict[str, float]:
-    streams = asyncio.create_task(run_load(server.port, PACED, OPEN_STREAMS, 0))
+    streams = asyncio.create_task(run_load(server.port, PACED_STREAM, OPEN_STREAMS, 0))
     peak = 0.0
     while not streams.done():
         peak = max(peak, server.megabytes())
@@ -74,11 +74,9 @@ async def measure_scale(server: Server) -> dict[str, float]:
     await streams
 
     async def ratio(small: dict[str, Any], large: dict[str, Any]) -> float:
-        times = [
-            statistics.median((await run_load(server.port, body, 1, 3)).latencies)
-            for body in (small, large)
-        ]
-        return times[1] / times[0]
+        """Of the fastest runs, taken in turns, since a shared machine's speed drifts."""
+        times = [min((await run_load(server.port, body, 1, 0.8)).latencies) for body in (small, large) * 3]
+        return min(times[1::2]) / min(times[::2])
 
     def prompt_of(size: int) -> dict[str, Any]:
         words = " ".join(f"The tower number {number} stands in Paris." for number in range(size // 36))

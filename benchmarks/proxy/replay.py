@@ -1,7 +1,7 @@
 """A backend that replays recorded vLLM answers at almost no cost, so that a proxy's own cost shows.
 
-It honours `logprobs` and `top_logprobs`. A request's `user` field may be `paced`, for a stream at a real
-model's speed, and its `max_tokens` sets the length of the long answer.
+It honours `logprobs` and `top_logprobs`. `max_tokens` sets the length of the long answer. A temperature
+of `PACED` asks for a stream at a real model's speed: every proxy forwards that field.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHORT_QUESTION = "What is the capital of France?"
 LONG_QUESTION = "Tell me about the history of the Eiffel Tower."
 SHORT_TOKENS = 24
+PACED = 0.5
 SECONDS_PER_TOKEN = 0.02
 
 _ID = b"0" * 16
@@ -33,7 +34,7 @@ class Request(msgspec.Struct):
     stream: bool = False
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    user: str | None = None
+    temperature: float | None = None
 
 
 def _answer(tokens: int, alternatives: int | None) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -122,7 +123,7 @@ class Connection(asyncio.Protocol):
         shape = request.max_tokens, (request.top_logprobs or 0) if request.logprobs else None
         Connection.answered += 1
         identity = b"%016x" % Connection.answered
-        if request.user == "paced":
+        if request.temperature == PACED:
             self._transport.write(_STREAM_HEAD)
             self._pace(iter([*frames(*shape), _STREAM_END]), identity)
         else:
