@@ -1,6 +1,8 @@
 # promtool test rules deploy/prometheus/rules.test.yml
 rule_files: [rules.yml]
 evaluation_interval: 1m
+# Left to itself, promtool runs the groups in a random order, and an alert may see the last minute's records.
+group_eval_order: [comeagain.records, comeagain.baselines, comeagain.alerts]
 
 tests:
   - name: a rise in flags alerts, but not a steady high rate or a handful of answers
