@@ -20,9 +20,9 @@ from .calibration.cases import PASSAGE, RESPONSE, read_messages, read_recording
 from .connect import served_model
 from .model_process import StageHost
 from .recordings import Recording
-from .records import Record
 from .settings import Settings
 from .stages import evaluator, evidence
+from .tables import Record
 
 AT_ONCE = 64
 

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from ..engine.pipeline import Stages
-from ..engine.sealed_cache import SealedCache
 from ..proxy.app import App
+from ..proxy.store.sealed_cache import SealedCache
 from .model_process import StageHost
 from .reloading import reloading
 from .settings.loading import SettingsSource

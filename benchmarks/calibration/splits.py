@@ -15,7 +15,7 @@ from statistics import fmean
 from comeagain.cli.calibration.fitting import calibrate
 from comeagain.cli.calibration.items import Item
 from comeagain.cli.calibration.thresholds import Promise
-from comeagain.cli.evaluation.baselines import Graded
+from comeagain.cli.evaluation.detection.baselines import Graded
 from comeagain.cli.recordings import read_recordings
 from comeagain.engine.detect import TokenDetector, load_detector
 from comeagain.engine.statistics import calibration_error, false_alarm_rate, miss_rate

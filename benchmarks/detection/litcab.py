@@ -13,7 +13,7 @@ from typing import Any
 
 from report import DEFAULT, DETECTORS, print_table
 
-from comeagain.cli.evaluation.baselines import Graded, length, paper, score_baseline
+from comeagain.cli.evaluation.detection.baselines import Graded, length, paper, score_baseline
 from comeagain.engine.align import align
 from comeagain.engine.answer import Token
 from comeagain.engine.prompt import Prompt

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from questions import lines
 
-from comeagain.cli.evaluation.baselines import BASELINES, Graded, score_baseline
+from comeagain.cli.evaluation.detection.baselines import BASELINES, Graded, score_baseline
 from comeagain.cli.recordings import Recording, read_recordings
 from comeagain.engine.detect import SHIPPED, load_detector
 from comeagain.engine.detect.intent import read_intent

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from ..recordings import Question, Recording
-from ..records import Record, read_records
+from ..tables import Record, read_records
 
 QUESTION = ("question", "prompt", "query", "user_query", "input", "instruction")
 PASSAGE = ("context", "passage", "knowledge", "document")

@@ -18,10 +18,10 @@ from ..calibration.feedback import read_feedback
 from ..calibration.items import Labelled
 from ..calibration.thresholds import Promise
 from ..outputs import check_writable, writing
-from ..records import SOURCE_HELP
 from ..settings import Settings
 from ..settings.flags import with_settings
 from ..stages import evaluator as evaluation
+from ..tables import SOURCE_HELP
 
 if TYPE_CHECKING:
     from ..calibration.summary import Summary

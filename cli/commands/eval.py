@@ -2,9 +2,11 @@
 
 import typer
 
-from ..evaluation import detection, evidence, reprompt
+from ..evaluation.detection.command import command as detection
+from ..evaluation.evidence.command import command as evidence
+from ..evaluation.reprompt.command import command as reprompt
 
 command = typer.Typer(no_args_is_help=True, help="Measure detection, reprompting or the evidence check.")
-command.command("detection")(detection.command)
-command.command("reprompt")(reprompt.command)
-command.command("evidence")(evidence.command)
+command.command("detection")(detection)
+command.command("reprompt")(reprompt)
+command.command("evidence")(evidence)

@@ -16,8 +16,8 @@ from ..settings import Settings
 from ..settings.embedded import DEFAULT_MODEL
 from ..settings.flags import with_settings
 from ..stages import pauses
-from ..tuning_data import read_commonsense, read_squad
-from ..tuning_progress import PhaseProgress
+from ..tuning.data import read_commonsense, read_squad
+from ..tuning.progress import PhaseProgress
 
 DEFAULT = Recipe(model=DEFAULT_MODEL)
 

@@ -9,8 +9,8 @@ from ...engine.reprompt.pauses import PAUSE, Pauser, reads_pause
 from ...engine.stages import Model
 from ...models.language import PIPELINE, has_pipeline, load_language
 from ...models.tuning.record import read_record
-from ..records import Record, read_records
 from ..settings import Settings
+from ..tables import Record, read_records
 
 
 def check_extras(settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""The fitted numbers that turn features into probabilities. `benchmarks/evidence_fit.py` writes them."""
+"""The fitted numbers that turn features into probabilities. `benchmarks/evidence/fit.py` writes them."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from comeagain.cli.tuning_data import read_commonsense, read_squad
+from comeagain.cli.tuning.data import read_commonsense, read_squad
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.models.language import Language
 from comeagain.models.tuning.examples import draw_syllabus

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from comeagain.cli.evaluation.baselines import wepr
+from comeagain.cli.evaluation.detection.baselines import wepr
 from comeagain.engine.errors import ComeAgainError
 from support.answers import answer
 from support.backend import chat, scripted_backend

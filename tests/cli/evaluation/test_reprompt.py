@@ -5,8 +5,8 @@ import typer
 from typer.testing import CliRunner
 
 from comeagain.cli.commands import rewrite
-from comeagain.cli.evaluation import reprompt
-from comeagain.cli.evaluation.reprompt_cases import read_cases
+from comeagain.cli.evaluation.questions import read_cases
+from comeagain.cli.evaluation.reprompt import command as reprompt
 from comeagain.cli.stages import reprompt as stage
 from comeagain.engine.errors import ComeAgainError
 from support.backend import chat, scripted_backend

@@ -1,6 +1,6 @@
 import pytest
 
-from comeagain.cli.tuning_data import read_commonsense, read_squad
+from comeagain.cli.tuning.data import read_commonsense, read_squad
 from comeagain.engine.errors import ComeAgainError
 from comeagain.models.language import Language
 from comeagain.models.tuning.examples import Example, draw_syllabus, shorten

@@ -10,11 +10,11 @@ from msgspec import structs
 
 from comeagain.engine.errors import ComeAgainError
 from comeagain.engine.reprompt.report import Candidate, RepromptReport
-from comeagain.engine.sealed_cache import SealedCache
 from comeagain.engine.verdict import Span, Verdict
 from comeagain.engine.verify.report import EvidenceReport, Passage, SentenceCheck
 from comeagain.proxy.store import Record, open_store, read_labelled
 from comeagain.proxy.store.database import StoreUnavailable
+from comeagain.proxy.store.sealed_cache import SealedCache
 from support.proxy import free_port
 from support.servers import redis_server
 

@@ -1,0 +1,1 @@
+"""Measures a detector beside its baselines."""

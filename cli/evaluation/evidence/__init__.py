@@ -1,0 +1,1 @@
+"""Measures the evidence check, and repair."""

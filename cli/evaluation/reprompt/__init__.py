@@ -1,0 +1,1 @@
+"""Measures each way of asking a question."""

@@ -1,0 +1,1 @@
+"""What `comeagain tune` reads and shows."""

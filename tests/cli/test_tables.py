@@ -1,0 +1,155 @@
+import contextlib
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comeagain.cli.tables import Record, read_records
+from comeagain.engine.errors import ComeAgainError
+
+ROWS = [
+    {"question": 'Who wrote "Emma", roughly?', "gold_answer": "Austen"},
+    {"question": "Où?", "gold_answer": "7"},
+]
+CSV = 'question,gold_answer\n"Who wrote ""Emma"", roughly?",Austen\nOù?,7\n'
+JSON_LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+SAVED = {
+    "plain.csv": CSV.encode(),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel.csv": CSV.encode("cp1252"),
+    "unicode.txt": 'Question\tGold Answer\nWho wrote "Emma", roughly?\tAusten\nOù?\t7\n'.encode("utf-16"),
+    "semicolons.csv": (
+        "sep=;\n" + CSV.replace(",", ";").replace("; ", ", ").replace("\n", ";\n;;\n")
+    ).encode(),
+    "titled.csv": f"Our quiz of 2026,\n\n{CSV}".encode(),
+    "pasted.csv": f"```csv\n{CSV}```\n".encode(),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "lines.jsonl": JSON_LINES.replace("\n", "\n\n").encode(),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "no-suffix": JSON_LINES.replace('"7"', "7").encode(),
+}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("records")
+
+    def read(name, data, **options):
+        (folder / name).write_bytes(data)
+        return read_records(folder / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, name):
+    assert [{key: record.text(key) for key in ROWS[0]} for record in read(name, SAVED[name])] == ROWS
+
+
+def test_a_list_of_prompts_may_hold_commas_and_a_tab_file_bare_quotes(read):
+    assert read("a.csv", b"prompt\nParis, London\n")[0].text("prompt").startswith("Paris,")
+    assert read("a.tsv", b'q\ta\n"Hey Jude" is by?\tThe Beatles\n')[0].text("q") == '"Hey Jude" is by?'
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", b"", "has no rows"),
+        ("a.csv", b"q,a\n", "has no rows"),
+        ("a.csv", b'q,a\n"x\ny",1\n1,2,3\n', "line 4: 3 cells under 2 headers"),
+        ("a.csv", b'q,a\n1,2\n"open,2\n3,4\n', "line 3: not valid CSV"),
+        ("a.csv", b"q,Q\n1,2\n", 'line 1: there are two columns named "q"'),
+        ("a.csv", "q,a\né,1\n".encode() + b"\xff", "line 3: not valid text"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00", "not a text file"),
+        ("a.jsonl", b'{"q": 1}\n{"q": 2\n{"q": 3}\n', "line 2: not valid JSON"),
+        ("a.jsonl", b'{"q": 1}\n\n7\n', "line 3: expected an object"),
+        ("a.json", b'[{"q": 1}, []]', "item 2: expected an object"),
+        pytest.param("a.json", b"[" * 200_000, "nested too deeply", id="deep"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "damaged gzip"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_line_and_the_cause(read, name, data, message):
+    with pytest.raises(ComeAgainError, match=f"{name}.*{message}"):
+        read(name, data)
+
+
+def test_a_missing_file_is_not_taken_for_a_hub_name():
+    with pytest.raises(ComeAgainError, match=r"Cannot read data/missing\.csv: No such file"):
+        read_records("data/missing.csv")
+
+
+def test_limits_are_stated_when_they_are_passed(read, monkeypatch):
+    monkeypatch.setattr("comeagain.cli.tables.reading.MAX_ROWS", 1)
+    monkeypatch.setattr("comeagain.cli.tables.text.MAX_BYTES", 1 << 20)
+    assert len(read("a.csv", CSV.encode(), limit=1)) == 1
+    with pytest.raises(ComeAgainError, match="more than 1 rows"):
+        read("a.csv", CSV.encode())
+    with pytest.raises(ComeAgainError, match="more than 1 MiB"):
+        read("a.gz", gzip.compress(b"a" * (3 << 20)))
+
+
+def test_a_hub_name_carries_its_config_and_split(tmp_path, monkeypatch):
+    import datasets
+
+    (tmp_path / "rows.jsonl").write_text(JSON_LINES)
+    load, asked = datasets.load_dataset, []
+
+    def load_locally(name, config, **options):
+        asked.append((name, config))
+        files = {"dev": str(tmp_path / "rows.jsonl")}
+        return load("json", data_files=files, cache_dir=str(tmp_path), **options)
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets, "load_dataset", load_locally)
+    assert [record.fields for record in read_records("org/quiz:rc.nocontext@dev")] == ROWS
+    assert [record.where for record in read_records("org/quiz", limit=1)] == ["org/quiz, row 1"]
+    assert asked == [("org/quiz", "rc.nocontext"), ("org/quiz", None)]
+    with pytest.raises(ComeAgainError, match=r"no file org/quiz, and no hub data set.*test"):
+        read_records("org/quiz@test")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["A", "B"],
+        '["A", "B"]',
+        "['A', 'B']",
+        "A | B",
+        {"text": ["A", "B", "A"]},
+        {"value": "A", "aliases": ["B"]},
+    ],
+)
+def test_a_list_is_found_in_its_usual_shapes(value):
+    assert Record("here", {"gold": value}).texts("gold", separator="|") == ["A", "B"]
+
+
+def test_a_bad_cell_is_named():
+    record = Record("a.csv, line 2", {"q": " ", "wrong": "maybe", "list": [1]})
+    for read_cell, message in [
+        (lambda: record.text("q"), '"q" is empty'),
+        (lambda: record.text("list"), '"list" must be text'),
+        (lambda: record.text("answer"), 'there is no column "answer". The columns are: q, wrong, list'),
+        (lambda: record.flag("wrong"), "\"wrong\" is 'maybe'"),
+    ]:
+        with pytest.raises(ComeAgainError, match=f"a.csv, line 2: {message}"):
+            read_cell()
+
+
+@given(
+    st.lists(st.tuples(*[st.text('ab ,;\t"\né').map(lambda text: f"x{text}y")] * 2), min_size=1),
+    st.sampled_from(",;\t"),
+)
+def test_what_a_spreadsheet_writes_is_read_back(read, rows, delimiter):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([("q", "a"), *rows])
+    assert [(r.text("q"), r.text("a")) for r in read("any.csv", file.getvalue().encode())] == rows
+
+
+@given(st.binary() | st.text('{}[]",:;\n\t\\a1 ').map(str.encode))
+def test_no_bytes_cause_a_crash(read, data):
+    with contextlib.suppress(ComeAgainError):
+        assert read("any", data)
