@@ -7,8 +7,8 @@ from typing import Literal
 
 from ..engine.answer import Token
 from ..engine.errors import BackendError, ComeAgainError, MissingExtra, is_installed
+from ..engine.pause_token import PAUSE
 from ..engine.prompt import Prompt
-from ..engine.reprompt.pauses import PAUSE
 from ..engine.stages import Model
 from ..proxy.policies import Policies
 from ..proxy.store import DEFAULT_LOCATION, open_store
@@ -25,7 +25,7 @@ EXTRAS = {
     "evidence": ("The evidence check", "torch", "tantivy", "pypdf"),
     "fit": ("Calibration", "sklearn"),
     "tune": ("Tuning", "torch", "spacy", "datasets"),
-    "redis": ("A Redis store", "redis"),
+    "redis": ("A Redis store", "redis", "cryptography"),
     "traces": ("Tracing", "opentelemetry"),
 }
 USE_EVALUATOR = "Or score answers with a local model: --evaluator gpt2 --evaluator-fallback."

@@ -1,14 +1,13 @@
 """Runs the embedded backend as a child process. This process never imports torch."""
 
 import json
-import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..engine.errors import ComeAgainError, require_extra
+from .children import child_process
 from .settings.embedded import DEFAULT_MODEL, EmbeddedSettings
 
 
@@ -29,19 +28,8 @@ def embedded_backend(settings: EmbeddedSettings) -> Iterator[EmbeddedBackend]:
     """Returns once the model is loaded. The child also exits if this process is killed."""
     check_extras()
     model = settings.model or DEFAULT_MODEL
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "comeagain.models.embedded", "--child", "--", model],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # Threads that spin while they wait would starve the other models on a small machine.
-        env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
-        # Ctrl-C reaches only the parent, which may still have requests to finish.
-        start_new_session=True,
-    ) as child:
-        try:
-            yield EmbeddedBackend(_await_url(child, model), model, child.pid)
-        finally:
-            child.kill()
+    with child_process("comeagain.models.embedded", "--child", "--", model, stdout=subprocess.PIPE) as child:
+        yield EmbeddedBackend(_await_url(child, model), model, child.pid)
 
 
 def _await_url(child: subprocess.Popen[bytes], model: str) -> str:

@@ -1,17 +1,13 @@
 """One child process holds the stages' models for all workers, and keeps their work off the event loops."""
 
 import asyncio
-import importlib
 import logging
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,41 +16,14 @@ from typing import Any
 
 from ..engine.errors import ComeAgainError
 from ..proxy.logs import log_as_json
+from .children import child_process
 from .settings import Settings
-
-Work = Callable[[Any], Awaitable[Any]]
+from .stages.host import StageHost
 
 log = logging.getLogger("comeagain")
 
 _NICENESS = 5
 _LENGTH_BYTES = 8
-
-
-class StageHost:
-    """Runs each stage's jobs on a thread of its own, and loads its models on first use."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._threads: dict[str, ThreadPoolExecutor] = {}
-        self._workers: dict[str, Callable[[Any], Any]] = {}
-        # Importing torch and transformers from two threads at once can deadlock.
-        self._loading = threading.Lock()
-
-    async def run(self, stage: str, job: Any) -> Any:
-        """A job of None only loads the models."""
-        if stage not in self._threads:
-            self._threads[stage] = ThreadPoolExecutor(1, stage)
-        return await asyncio.wrap_future(self._threads[stage].submit(self._run, stage, job))
-
-    def is_alive(self) -> bool:
-        return True
-
-    def _run(self, stage: str, job: Any) -> Any:
-        if stage not in self._workers:
-            with self._loading:
-                module = importlib.import_module(f"comeagain.cli.stages.{stage}")
-                self._workers[stage] = module.load_worker(self._settings)
-        return None if job is None else self._workers[stage](job)
 
 
 @dataclass(frozen=True)
@@ -86,28 +55,17 @@ class RemoteHost:
 @contextmanager
 def model_process(settings: Settings) -> Iterator[RemoteHost]:
     """Returns at once: the socket already listens, so that jobs wait there until the child is up."""
-    with tempfile.TemporaryDirectory(prefix="comeagain-") as folder:
+    with tempfile.TemporaryDirectory(prefix="comeagain-") as folder, ExitStack() as running:
         path = str(Path(folder) / "models")
         with socket(AF_UNIX) as listener:
             listener.bind(path)
             listener.listen(1024)
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "comeagain.cli.model_process", str(listener.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[listener.fileno()],
-                # Threads that spin while they wait would starve the other models on a small machine.
-                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
-                # Ctrl-C reaches only the parent, which may still have requests to finish.
-                start_new_session=True,
-            )
-        with child:
-            assert child.stdin is not None
-            try:
-                child.stdin.write(pickle.dumps(settings))
-                child.stdin.flush()
-                yield RemoteHost(path)
-            finally:
-                child.kill()
+            number = listener.fileno()
+            child = running.enter_context(child_process(__name__, str(number), pass_fds=[number]))
+        assert child.stdin is not None
+        child.stdin.write(pickle.dumps(settings))
+        child.stdin.flush()
+        yield RemoteHost(path)
 
 
 def _write(writer: asyncio.StreamWriter, value: Any) -> None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ..engine.align import align
 from ..engine.answer import Alternative, Answer, Token
 from ..engine.errors import ComeAgainError
-from ..engine.grading import is_right
+from ..engine.grading import answers_question
 from ..engine.prompt import Message, Prompt
 from ..engine.stages import Model
 
@@ -87,10 +87,7 @@ class Recording(Question, kw_only=True):
     def is_wrong(self) -> bool | None:
         if self.wrong is not None or self.gold is None:
             return self.wrong
-        # An alias that the question itself contains would make a mere echo of it count as right.
-        asked = self.prompt.question.rpartition("\n\n")[2]
-        fresh = [alias for alias in self.gold if not is_right(asked, [alias])]
-        return not is_right(self.text, fresh or self.gold)
+        return not answers_question(self.text, self.gold, self.prompt.question.rpartition("\n\n")[2])
 
     def _alternatives(self, position: int) -> list[Alternative]:
         values = self.top_logprobs[position] if self.top_logprobs else []

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ..engine.errors import ComeAgainError
 from ..proxy.services import Services
+from .plan import Plan
 from .settings import Settings
 from .settings.loading import SettingsSource
-from .startup import Plan
 
 log = logging.getLogger("comeagain")
 

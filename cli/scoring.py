@@ -18,10 +18,10 @@ from ..proxy.served import ServedModel
 from ..proxy.upstream import Upstream
 from .calibration.cases import PASSAGE, RESPONSE, read_messages, read_recording
 from .connect import served_model
-from .model_process import StageHost
 from .recordings import Recording
 from .settings import Settings
 from .stages import evaluator, evidence
+from .stages.host import StageHost
 from .tables import Record
 
 AT_ONCE = 64

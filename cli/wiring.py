@@ -6,12 +6,11 @@ from functools import partial
 
 from ..engine.pipeline import Stages
 from ..proxy.app import App
-from ..proxy.store.sealed_cache import SealedCache
-from .model_process import StageHost
+from .plan import Plan
 from .reloading import reloading
 from .settings.loading import SettingsSource
 from .stages import evaluator, evidence, reprompt
-from .startup import Plan
+from .stages.host import StageHost
 
 
 def build_app(plan: Plan, source: SettingsSource | None = None) -> App:
@@ -19,7 +18,7 @@ def build_app(plan: Plan, source: SettingsSource | None = None) -> App:
     given, host = plan.given, plan.host or StageHost(plan.given)
     app = App(plan.complete(given))
     services = app.services
-    shared_cache = SealedCache(services.store.cache) if services.store and services.store.cache else None
+    shared_cache = services.store.cache if services.store else None
     verifier = evidence.build(given, partial(host.run, "evidence"))
     has_own_evaluator = given.evaluator or given.evaluator_detector
     services.stages = Stages(

@@ -1,13 +1,19 @@
-"""The evaluator that needs no second model."""
+"""Evaluators give token probabilities to text that came without any."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+
+from msgspec import Struct
 
 from .answer import Answer
 from .errors import ComeAgainError
+from .prompt import Prompt
 from .stages import Detector, Turn
 
 MAX_ANSWER = 50_000
 """Characters. An answer is never cut, so a longer one would hold the model for minutes."""
+BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,62 @@ class BackendEvaluator:
     async def force(self, turn: Turn, text: str) -> Answer:
         check_length(text)
         return await turn.model.force(turn.prompt, text, max(1, self.detector.alternatives))
+
+
+class Forcing(Struct, frozen=True):
+    """Find the probability of each token of `text`, as the answer to `prompt`."""
+
+    prompt: Prompt
+    text: str
+    alternatives: int = 1
+
+
+Work = Callable[[Sequence[Forcing]], Awaitable[list[Answer]]]
+
+
+@dataclass(frozen=True)
+class LocalEvaluator:
+    name: str
+    detector: Detector
+    batcher: "Batcher"
+
+    def model_name(self, turn: Turn) -> str:
+        return self.name
+
+    async def force(self, turn: Turn, text: str) -> Answer:
+        return await self.batcher.force(Forcing(turn.prompt, text, self.detector.alternatives))
+
+
+class Batcher:
+    """Jobs that arrive while the model is busy go to it together."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._waiting: list[tuple[Forcing, asyncio.Future[Answer]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    async def force(self, job: Forcing) -> Answer:
+        check_length(job.text)
+        result = asyncio.get_running_loop().create_future()
+        self._waiting.append((job, result))
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+        return await result
+
+    async def _drain(self) -> None:
+        while wanted := [entry for entry in self._waiting if not entry[1].done()]:
+            batch, self._waiting = wanted[:BATCH], wanted[BATCH:]
+            try:
+                answers = await self._work([job for job, _ in batch])
+            except Exception as error:
+                answers = [error] * len(batch)
+            for (_, result), answer in zip(batch, answers, strict=True):
+                if result.done():  # Its client has left.
+                    continue
+                if isinstance(answer, Exception):
+                    result.set_exception(answer)
+                else:
+                    result.set_result(answer)
 
 
 def check_length(text: str) -> None:

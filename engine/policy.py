@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from .errors import ComeAgainError
 from .stages import Detector, EvidenceMode, RepromptMode
@@ -61,8 +61,29 @@ class Policy:
         """The threshold in force for a classifier that comes with `own_threshold`."""
         return min(own_threshold if self.threshold is None else self.threshold, self.ceiling)
 
+    def decide(self, verdict: Verdict) -> Verdict:
+        """Fill in what follows from a verdict's score."""
+        verdict.action = self.action
+        verdict.threshold = self.limit(verdict.threshold)
+        verdict.flagged = None if verdict.score is None else verdict.score >= verdict.threshold
+        return verdict
+
     def acts_on(self, verdict: Verdict) -> bool:
         return bool(verdict.flagged) or (self.fail_closed and verdict.reason in COULD_NOT_CHECK)
+
+    @property
+    def distrusts_context(self) -> bool:
+        """A client could otherwise lift a block by supplying its own evidence."""
+        return self.action == "block" and not self.trust_context
+
+    def stricter(self, with_context: Verdict, without: Verdict) -> Verdict:
+        """The verdict when a client's context may raise the score, but not lower it."""
+        score, before = with_context.score or 0, without.score or 0
+        if with_context.flagged:
+            return structs.replace(with_context, score=max(score, before))
+        if score >= before and not self.acts_on(without):
+            return with_context
+        return structs.replace(without, evidence=with_context.evidence)
 
     def blocks_blindly(self, model: str) -> bool:
         """Whether `block` would rest on a threshold that was chosen for another model."""

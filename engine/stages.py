@@ -133,6 +133,8 @@ class Attempt:
     """Prompt and completion tokens that it cost."""
     inputs: list[list[float]] = field(default_factory=list)
     """See `Detection.inputs`."""
+    start: int = 0
+    """Where the answer starts in the text that the client receives: after an echo or inline reasoning."""
 
 
 class Ask(Protocol):

@@ -2,17 +2,9 @@
 
 import re
 
-WORD = re.compile(r"\d+(?:[.,:/]\d+)+|[^\W_]+(?:['’][^\W_]+)*")
+Range = tuple[int, int]
 
-STOP_WORDS = frozenset(
-    """a about above after again against all also am an and any are as at be because been before being
-    below between both but by can could did do does doing down during each few for from further had has
-    have having he her here hers herself him himself his how i if in into is it it's its itself just may
-    me might more most must my myself of off on once only onto or other our ours out over own same shall
-    she should so some such than that that's the their theirs them themselves then there these they this
-    those through to too under until up upon us very was we were what when where which while who whom
-    whose why will with within would you your yours""".split()  # noqa: SIM905
-)
+WORD = re.compile(r"\d+(?:[.,:/]\d+)+|[^\W_]+(?:['’][^\W_]+)*")
 
 _ABBREVIATION = re.compile(
     r"(?:\b(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Col|Capt|Lt|Rev|No|Inc|Ltd|Co|vs|c|ca|e\.g|i\.e)"
@@ -31,7 +23,7 @@ def sentence_ends(text: str, start: int = 0) -> list[int]:
     return ends
 
 
-def sentences(text: str) -> list[tuple[int, int]]:
+def sentences(text: str) -> list[Range]:
     """The range of each sentence, without the white space around it."""
     ranges = []
     start = 0

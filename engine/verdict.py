@@ -1,9 +1,9 @@
 """The verdict that clients receive. Keys may be added, never changed."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .reprompt.report import RepromptReport
 from .verify.report import EvidenceReport
@@ -58,6 +58,18 @@ class Verdict(Struct, kw_only=True):
         if self.flagged is None:
             return "unscored"
         return "flagged" if self.flagged else "clear"
+
+    def shift(self, offset: int) -> None:
+        """Make the offsets count in a text in which the answer starts at `offset`."""
+
+        def shifted(ranges: list[Any]) -> list[Any]:
+            return [
+                structs.replace(each, start=each.start + offset, end=each.end + offset) for each in ranges
+            ]
+
+        self.spans = shifted(self.spans)
+        if self.evidence:
+            self.evidence = structs.replace(self.evidence, sentences=shifted(self.evidence.sentences))
 
 
 def riskiest(verdicts: Sequence[Verdict]) -> Verdict:

@@ -13,7 +13,7 @@ import transformers
 
 from ..engine.answer import Alternative, Answer, Token
 from ..engine.errors import ComeAgainError
-from ..engine.forcing import Forcing
+from ..engine.evaluator import Forcing
 from ..engine.prompt import Prompt
 from .loading import load_for_inference, load_pretrained, load_tokenizer
 

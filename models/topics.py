@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.decomposition import LatentDirichletAllocation
 
+from ..engine.english import STOP_WORDS
 from ..engine.reprompt.comprehension import Vector
-from ..engine.text import STOP_WORDS
 
 TOPICS = 3
 WORDS_PER_TOPIC = 5

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from ..engine.answer import Answer
-from ..engine.delivery import Delivery, act
+from ..engine.delivery import Delivery
 from ..engine.draft import Draft
 from ..engine.errors import BackendError
+from ..engine.pause_token import PAUSE
 from ..engine.pipeline import Pipeline
 from ..engine.policy import Options, Policy, PolicyError, is_stronger
 from ..engine.stages import Attempt, Turn
@@ -24,7 +26,6 @@ from .services import Services
 from .upstream import Headers, Reply
 
 OPTIONS_KEY = "comeagain"
-_PAUSE = "[PAUSE]"
 
 
 @dataclass(slots=True)
@@ -87,15 +88,14 @@ class Exchange:
             raise ApiError(500 if operators else 400, message, code="threshold_needed")
 
     async def conclude(self, draft: Draft, choice: int, released: int | None = None) -> Result:
-        """Judge one choice, ask again if it is flagged, and act. `released` counts text already streamed."""
+        """Take one choice through the pipeline. `released` counts text already streamed, if any is."""
         pipeline = self.pipeline
         prompt = pipeline.turn.prompt
         prompt = self.dialect.prompt(prompt.context, choice) if choice else prompt
-        attempt = await pipeline.judge(draft, prompt)
-        if pipeline.policy.reprompt != "off":
-            attempt = await pipeline.ask_again(attempt, self._ask, self._obstacle(released))
+        obstacle = partial(self._obstacle, released)
+        attempt, delivery = await pipeline.conclude(draft, prompt, self._ask, obstacle, released or 0)
         swapped = next((response for answer, response in self._seconds if answer is attempt.answer), None)
-        self.results.append(Result(attempt, act(pipeline.policy, prompt, attempt, released or 0), swapped))
+        self.results.append(Result(attempt, delivery, swapped))
         return self.results[-1]
 
     def _obstacle(self, released: int | None) -> str | None:
@@ -124,7 +124,7 @@ class Exchange:
         return judged
 
     def _asking(self, dialect: Dialect, question: str) -> Json:
-        dialect.drops_pauses = question.count(_PAUSE) > self.pipeline.turn.prompt.question.count(_PAUSE)
+        dialect.drops_pauses = question.count(PAUSE) > self.pipeline.turn.prompt.question.count(PAUSE)
         return dialect.with_question(question)
 
     async def _send(self, dialect: Dialect, body: Json, timed: bool = True) -> Reply:
@@ -146,7 +146,7 @@ class Exchange:
             return reply
         finally:
             if timed:
-                self.pipeline.count_time("backend", began)
+                self.pipeline.stopwatch.count("backend", began)
 
     async def _post(self, body: Json) -> Reply:
         reply = await self.services.upstream.send(

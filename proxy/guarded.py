@@ -52,7 +52,7 @@ async def ask(services: Services, body: Json) -> Json:
 async def _whole(exchange: Exchange, client: Client, reply: Reply) -> None:
     began = time.perf_counter()
     data = await reply.read()
-    exchange.pipeline.count_time("backend", began)
+    exchange.pipeline.stopwatch.count("backend", began)
     response = await _judged(exchange, exchange.dialect.decode(data))
     record(exchange, client, response.get("id"))
     headers = [header for header in reply.headers if header[0] != b"content-type"]

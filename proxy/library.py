@@ -7,17 +7,16 @@ import msgspec
 
 from ..engine.detect import load_detector
 from ..engine.errors import ComeAgainError
-from ..engine.pipeline import Pipeline, Stages
+from ..engine.pipeline import Stages
 from ..engine.policy import Policy
-from ..engine.stages import Evaluator, Reprompter, Turn, Verifier
+from ..engine.scoring import score_draft
+from ..engine.stages import Evaluator, Reprompter, Verifier
 from ..engine.verdict import riskiest
 from . import codec
 from .app import App
 from .dialects import DIALECTS
 from .exchange import model_named_in
-from .served import ServedModel
 from .settings import Settings
-from .upstream import Upstream
 
 _load_detector = cache(load_detector)
 
@@ -46,11 +45,13 @@ def score(
     if kind is None:
         raise ComeAgainError("The request has none of messages, input and prompt.")
     dialect = kind(body)
-    model = ServedModel(Upstream(Settings()), model_named_in(reply) or model_named_in(body))
+    model = model_named_in(reply) or model_named_in(body)
     policy = Policy(_load_detector(detector), threshold=threshold)
-    pipeline = Pipeline(Stages(), policy, Turn(dialect.prompt(()), model))
-    drafts = enumerate(dialect.read(reply))
-    verdicts = [pipeline.score(draft, dialect.prompt((), choice)).verdict for choice, draft in drafts]
+    verdicts = []
+    for choice, draft in enumerate(dialect.read(reply)):
+        attempt = score_draft(policy, model, dialect.prompt((), choice), draft)
+        attempt.verdict.shift(attempt.start)
+        verdicts.append(attempt.verdict)
     return msgspec.to_builtins(riskiest(verdicts))
 
 

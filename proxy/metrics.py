@@ -19,26 +19,7 @@ MAX_MODELS = 50
 _MAX_MODEL_NAME = 200
 
 _SCORES = tuple(step / 10 for step in range(1, 11))
-_SECONDS = (
-    0.0001,
-    0.00025,
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    120,
-)
+_SECONDS = (*(step / 10**power for power in (4, 3, 2, 1, 0) for step in (1, 2.5, 5)), 10, 30, 120)
 
 
 class Metrics:
@@ -120,7 +101,7 @@ class Metrics:
         if pipeline.report:
             self._count_reprompt(model, pipeline.report)
         self.series(self.calibrated, model).set(pipeline.policy.detector.fitted_on(pipeline.model))
-        for stage, seconds in pipeline.seconds.items():
+        for stage, seconds in pipeline.stopwatch.seconds.items():
             self.series(self.stage_seconds, stage).observe(seconds)
 
     def count_refusal(self, status: int) -> None:

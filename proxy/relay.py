@@ -54,7 +54,7 @@ class Relay:
             await self._flush()
             began = time.perf_counter()
             data = await self._reply.next_bytes()
-            pipeline.count_time("backend", began)
+            pipeline.stopwatch.count("backend", began)
             # A backend may end its last event with the stream instead of a blank line.
             for head, payload in parser.feed(data or b"\n\n"):
                 for ending in self._take(head, payload):

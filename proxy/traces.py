@@ -38,7 +38,10 @@ class Traces:
                 "gen_ai.response.model": pipeline.model,
                 "gen_ai.response.id": str(response_id),
                 "comeagain.request_id": client.request_id,
-                **{f"comeagain.{stage}.seconds": seconds for stage, seconds in pipeline.seconds.items()},
+                **{
+                    f"comeagain.{stage}.seconds": seconds
+                    for stage, seconds in pipeline.stopwatch.seconds.items()
+                },
             },
         )
         evaluation = {

@@ -7,8 +7,8 @@ import msgspec
 import tantivy
 from tantivy import Filter, Occur, Query
 
+from ..engine.english import STOP_WORDS
 from ..engine.errors import ComeAgainError
-from ..engine.text import STOP_WORDS
 from ..engine.verify.report import Passage
 from ..engine.verify.source import RESULTS, SourceError
 

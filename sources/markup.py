@@ -3,10 +3,12 @@
 import re
 from html.parser import HTMLParser
 
+from ..engine.english import word_set
+
 _UNSEEN = frozenset({"script", "style", "template", "noscript", "svg", "nav"})
-_PARAGRAPHS = frozenset(
+_PARAGRAPHS = word_set(
     """address article aside blockquote div dl figure footer h1 h2 h3 h4 h5 h6 header hr main ol p pre section
-    table title ul""".split()  # noqa: SIM905
+    table title ul"""
 )
 _BREAKS = {"br": "\n", "li": "\n", "tr": "\n", "dt": "\n", "dd": " ", "td": " ", "th": " "}
 

@@ -64,9 +64,7 @@ class WebSearch(ABC):
 
     async def _get(self, parameters: Mapping[str, str]) -> bytes:
         self._session = self._session or aiohttp.ClientSession(
-            headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trust_env=True,
+            headers=self._headers, cookie_jar=aiohttp.DummyCookieJar(), trust_env=True
         )
         # A redirect would carry the key, or this process, to an address that the operator never named.
         async with self._session.get(self._url, params=parameters, allow_redirects=False) as response:

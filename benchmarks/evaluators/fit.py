@@ -15,7 +15,7 @@ from comeagain.cli.calibration.items import Item
 from comeagain.cli.recordings import read_recordings
 from comeagain.cli.stages.evaluator import detector_name
 from comeagain.engine.detect import TokenDetector, load_detector, save_detector
-from comeagain.engine.forcing import Forcing
+from comeagain.engine.evaluator import Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.statistics import auroc, estimate, false_alarm_rate
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from comeagain.engine.answer import Answer
-from comeagain.engine.forcing import Forcing
+from comeagain.engine.evaluator import Forcing
 
 EVALUATORS = ("openai-community/gpt2", "facebook/bart-large-cnn")
 CHUNK = 50

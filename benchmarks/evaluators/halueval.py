@@ -19,7 +19,7 @@ from sklearn.neural_network import MLPClassifier
 
 from comeagain.engine import statistics
 from comeagain.engine.detect.features import four_features
-from comeagain.engine.forcing import Forcing
+from comeagain.engine.evaluator import Forcing
 from comeagain.engine.prompt import Prompt
 
 FEATURES = ("mtp", "avgtp", "mdvtp", "mmdvp")

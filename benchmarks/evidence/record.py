@@ -7,8 +7,8 @@ from pathlib import Path
 import typer
 
 from comeagain.cli.connect import served_model
-from comeagain.cli.evaluation.evidence.command import SYSTEM
 from comeagain.cli.evaluation.evidence.data import is_held_out
+from comeagain.cli.evaluation.questions import SYSTEM
 from comeagain.cli.recordings import Question, record
 from comeagain.cli.settings import Settings
 from comeagain.cli.tables import Record, read_records

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
+from ...engine.english import QUESTION_WORDS, STOP_WORDS
 from ...engine.grading import normalise
-from ...engine.text import STOP_WORDS, WORD
+from ...engine.text import WORD
 
 TEMPERATURE = 0.7
-
-_OPEN_QUESTION = frozenset({"who", "whom", "whose", "what", "which", "when", "where", "why", "how", "name"})
 
 
 def disagreement(question: str, answer: str, samples: Sequence[str]) -> float:
@@ -27,7 +26,7 @@ def _claim(question: str, answer: str) -> set[str]:
     asked = _words(question.strip().rpartition("\n\n")[2])
     added = _words(answer) - STOP_WORDS - asked
     if not added:
-        return set() if asked & _OPEN_QUESTION and "or" not in asked else _words(answer)
+        return set() if asked & {*QUESTION_WORDS, "name"} and "or" not in asked else _words(answer)
     specific = _words(" ".join(word for word in WORD.findall(answer) if not word.islower()))
     return (added & specific) or added
 

@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from ...engine.answer import Answer
 from ...engine.detect import TokenDetector
 from ...engine.errors import ComeAgainError
-from ...engine.forcing import Forcing
+from ...engine.evaluator import Batcher, Forcing
 from ...engine.stages import Model
 from ..connect import served_model
 from ..recordings import Question, Recording, record_each
@@ -77,7 +77,7 @@ class Collector:
         ]
 
     async def _evaluated(self, name: str, cases: Sequence[Case]) -> list[Case]:
-        batcher = evaluator.Batcher(partial(asyncio.to_thread, evaluator.load_worker(self.settings)))
+        batcher = Batcher(partial(asyncio.to_thread, evaluator.load_worker(self.settings)))
         alternatives = self.detector.alternatives
 
         async def respond(case: Case) -> Answer:

@@ -16,7 +16,6 @@ from .thresholds import Promise, just_above
 
 MIN_PER_CLASS = 5
 FOLDS = 5
-USUAL_FALSE_ALARMS = 0.15
 MOST_HELD_OUT = 0.75
 
 
@@ -54,7 +53,7 @@ class _Fitter:
             unseen += held
             scores += [detector.score(item.inputs) for item in held]
         right = [score for item, score in zip(unseen, scores, strict=True) if not item.is_wrong]
-        threshold = just_above(false_alarm_threshold(right, USUAL_FALSE_ALARMS))
+        threshold = just_above(false_alarm_threshold(right))
         return Calibration(structs.replace(self._fit_without(0, 0)[0], threshold=threshold), unseen, scores)
 
     def promising(self, promise: Promise) -> Calibration:

@@ -5,7 +5,8 @@ from functools import cached_property, partial
 
 from ...engine import statistics
 from ...engine.detect import TokenDetector
-from .fitting import FOLDS, USUAL_FALSE_ALARMS, Calibration
+from ...models.fitting import USUAL_FALSE_ALARMS
+from .fitting import FOLDS, Calibration
 from .items import Labelled
 from .thresholds import Promise
 

@@ -10,7 +10,7 @@ from ..settings import Settings
 from ..settings.flags import with_settings
 
 if TYPE_CHECKING:
-    from ..startup import Plan
+    from ..plan import Plan
 
 _SETTINGS = (
     "upstream",

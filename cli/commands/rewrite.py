@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.text import Text
 
 from ...engine.errors import ComeAgainError
+from ...engine.pause_token import PAUSE
 from ...engine.prompt import Prompt
 from ...engine.reprompt.linguistics import measure
-from ...engine.reprompt.pauses import PAUSE
 from ...engine.reprompt.protect import protected_ranges
 from ...engine.reprompt.report import Candidate, RepromptReport
 from ...engine.reprompt.worker import Worker

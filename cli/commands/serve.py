@@ -1,6 +1,5 @@
 """`comeagain serve`."""
 
-import errno
 import gc
 import os
 import resource
@@ -13,16 +12,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...engine.errors import ComeAgainError
+from ..listener import BACKLOG, bind, listen
 from ..settings import Settings
 from ..settings.flags import with_settings
 from ..settings.loading import SettingsSource
 
 if TYPE_CHECKING:
     from ...proxy.app import App
-    from ..startup import Plan
+    from ..plan import Plan
 
-_BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 75
 
@@ -33,38 +31,13 @@ def command(source: SettingsSource) -> None:
     settings = source.load()
     # Children and temporary folders are cleaned up on the way out.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bound(settings) as listener, _shared_metrics(settings):
+    with bind(settings) as listener, _shared_metrics(settings):
         from ..startup import started
 
         with started(settings) as plan:
-            with _explaining(settings):
-                listener.listen(_BACKLOG)
+            listen(listener, settings)
             _announce(plan, listener)
             _run(plan, source, listener)
-
-
-def _bound(settings: Settings) -> socket.socket:
-    """Bound before any model loads, so that a port in use is reported at once."""
-    with _explaining(settings):
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            settings.host, settings.port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    return listener
-
-
-@contextmanager
-def _explaining(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ComeAgainError(
-                f"Port {settings.port} is already in use. Choose another with --port."
-            ) from None
-        raise ComeAgainError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from None
 
 
 @contextmanager
@@ -106,7 +79,7 @@ def _run(plan: "Plan", source: SettingsSource, listener: socket.socket) -> None:
         partial(_worker_app, plan, source),
         factory=True,
         workers=plan.given.workers,
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=plan.given.drain_seconds,
         lifespan="on",

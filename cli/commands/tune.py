@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ...engine.errors import ComeAgainError, require_extra
-from ...engine.reprompt.pauses import PAUSE, Pauser
+from ...engine.pause_token import PAUSE
+from ...engine.reprompt.pauses import Pauser
 from ...models.tuning.examples import draw_syllabus
 from ...models.tuning.recipe import Method, Preset, Recipe, Teacher, preset_values
 from ...models.tuning.record import Record

@@ -3,6 +3,7 @@
 import hashlib
 import sqlite3
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,14 @@ from ...engine.answer import Answer
 from ...engine.errors import ComeAgainError
 from ...engine.prompt import Prompt
 from ...engine.reprompt.report import Candidate
+from ...engine.reprompt.rewording import Tools
 from ...engine.reprompt.worker import Gate, Job, Pause, Score, Scored, Work
 from ...engine.stages import Model, Sampled, Tokenized
+from ..settings import Settings
+from .questions import AT_ONCE
 
 FORMAT = 1
+NO_DEADLINE = 86_400.0
 _RESULTS = {Gate: list[Candidate], Score: Scored}
 
 
@@ -40,12 +45,19 @@ class Journal:
         self._database.execute("REPLACE INTO calls VALUES (?, ?)", (key, msgspec.msgpack.encode(result)))
         return result
 
-    def around(self, work: Work, settings: object) -> Work:
+    def tools(self, tools: Tools, settings: Settings) -> Tools:
+        """The same tools with their results kept, and with no deadline or limit to turn a question away."""
+        work = self._around(tools.work, (settings.entailment_model, settings.attribution_model))
+        return replace(
+            tools, work=work, options=replace(tools.options, deadline=NO_DEADLINE, concurrency=AT_ONCE)
+        )
+
+    def _around(self, work: Work, models: object) -> Work:
         async def kept(job: Job) -> Any:
             kind = type(job.task)
             if kind is Pause:
                 return await work(job)
-            return await self.once(kind.__name__, (settings, job.task), _RESULTS[kind], lambda: work(job))
+            return await self.once(kind.__name__, (models, job.task), _RESULTS[kind], lambda: work(job))
 
         return kept
 

@@ -1,4 +1,4 @@
-"""The questions on which reprompting is measured."""
+"""Questions with gold answers, on which reprompting and repair are measured."""
 
 import hashlib
 import random
@@ -8,10 +8,17 @@ from typing import NamedTuple
 from ...engine.detect.categories import categorise
 from ...engine.detect.words import words_of
 from ...engine.errors import ComeAgainError
-from ...engine.grading import is_right
+from ...engine.grading import answers_question
+from ...engine.pause_token import without_pauses
 from ...engine.prompt import Prompt
 from ...engine.verdict import Category
 from ..tables import Record, read_records
+
+SYSTEM = "Answer in one short sentence."
+MAX_TOKENS = 48
+ALTERNATIVES = 15
+"""Enough for any detector, so that saved answers can be judged again by another."""
+AT_ONCE = 48
 
 
 class Case(NamedTuple):
@@ -29,10 +36,7 @@ class Case(NamedTuple):
         return categorise(self.gold[0], 0, len(self.gold[0]), set(words_of(self.question)))
 
     def is_right(self, answer: str) -> bool:
-        # An answer that only echoes the question gets no credit for an alias in it.
-        return is_right(
-            answer, [gold for gold in self.gold if not is_right(self.question, [gold])] or self.gold
-        )
+        return answers_question(without_pauses(answer), self.gold, self.question)
 
 
 def read_cases(source: str, start: int, limit: int, system: str, distractors: int) -> list[Case]:

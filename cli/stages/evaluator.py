@@ -1,70 +1,19 @@
 """Evaluator mode: token probabilities for text that came without any."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from importlib.resources import as_file, files
 
 from ...engine.answer import Answer
 from ...engine.detect import TokenDetector, load_detector
 from ...engine.errors import ComeAgainError, require_extra
-from ...engine.evaluator import BackendEvaluator, check_length
-from ...engine.forcing import Forcing
-from ...engine.stages import Detector, Evaluator, Turn
+from ...engine.evaluator import BackendEvaluator, Batcher, Forcing, LocalEvaluator, Work
+from ...engine.stages import Evaluator
 from ..settings import Settings
 
-BATCH = 32
 DETECTOR_PREFIX = "evaluator:"
 
 SHIPPED = ("openai-community/gpt2", "facebook/bart-large-cnn")
 _SHORT_NAMES = {name.partition("/")[2]: name for name in SHIPPED}
-
-Work = Callable[[Sequence[Forcing]], Awaitable[list[Answer]]]
-
-
-@dataclass(frozen=True)
-class LocalEvaluator:
-    name: str
-    detector: Detector
-    batcher: "Batcher"
-
-    def model_name(self, turn: Turn) -> str:
-        return self.name
-
-    async def force(self, turn: Turn, text: str) -> Answer:
-        return await self.batcher.force(Forcing(turn.prompt, text, self.detector.alternatives))
-
-
-class Batcher:
-    """Jobs that arrive while the model is busy go to it together."""
-
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        self._waiting: list[tuple[Forcing, asyncio.Future[Answer]]] = []
-        self._task: asyncio.Task[None] | None = None
-
-    async def force(self, job: Forcing) -> Answer:
-        check_length(job.text)
-        result = asyncio.get_running_loop().create_future()
-        self._waiting.append((job, result))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        return await result
-
-    async def _drain(self) -> None:
-        while wanted := [entry for entry in self._waiting if not entry[1].done()]:
-            batch, self._waiting = wanted[:BATCH], wanted[BATCH:]
-            try:
-                answers = await self._work([job for job, _ in batch])
-            except Exception as error:
-                answers = [error] * len(batch)
-            for (_, result), answer in zip(batch, answers, strict=True):
-                if result.done():  # Its client has left.
-                    continue
-                if isinstance(answer, Exception):
-                    result.set_exception(answer)
-                else:
-                    result.set_result(answer)
 
 
 def full_name(evaluator: str) -> str:

@@ -15,7 +15,7 @@ from ...engine.verify.worker import Job, Load, Worker
 from ...sources.web import BRAVE_URL, Brave, Searxng
 from ..settings import Settings
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("comeagain")
 
 
 def has_source(settings: Settings) -> bool:
@@ -82,7 +82,7 @@ def _load_entailment(settings: Settings) -> Entailment | None:
     except ComeAgainError as error:
         if _is_on(settings):
             raise
-        logger.warning("%s Contexts are matched by words alone until a restart.", error)
+        log.warning("%s Contexts are matched by words alone until a restart.", error)
         return None
 
 

@@ -4,8 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...engine.errors import require_extra
+from ...engine.pause_token import PAUSE
 from ...engine.reprompt.linguistics import Cuts, Tagger
-from ...engine.reprompt.pauses import PAUSE, Pauser, reads_pause
+from ...engine.reprompt.pauses import Pauser, reads_pause
 from ...engine.stages import Model
 from ...models.language import PIPELINE, has_pipeline, load_language
 from ...models.tuning.record import read_record

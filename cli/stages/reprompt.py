@@ -1,8 +1,6 @@
 """Wires up the reprompting stage."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 
 from ...engine.errors import require_extra
 from ...engine.reprompt.cache import Cache
@@ -14,6 +12,7 @@ from ..settings import Settings
 from ..settings.pauses import PauseSettings
 from ..settings.reprompt import RepromptSettings
 from . import pauses
+from .host import StageHost
 
 SETTINGS = (*RepromptSettings.model_fields, *PauseSettings.model_fields, "entailment_model")
 EMBEDDED_CONCURRENCY = 2
@@ -46,8 +45,7 @@ def load_worker(settings: Settings) -> Worker:
 
 def local_work(settings: Settings) -> Work:
     """For commands: the worker on one thread of this process, loaded by the first job."""
-    thread, worker = ThreadPoolExecutor(1), cache(lambda: load_worker(settings))
-    return lambda job: asyncio.wrap_future(thread.submit(lambda: worker()(job)))
+    return partial(StageHost(settings).run, "reprompt")
 
 
 def build(settings: Settings, work: Work, shared_cache: SharedCache | None = None) -> Reprompter:

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from ..english import word_set
 from .phrases import any_of, phrase
-from .words import word_set
 
 CUES = word_set(
     """i ai let me my you your no not don doesn isn wasn can couldn cannot sorry unable unknown unclear

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ..answer import Answer
+from ..odds import as_score
 from ..prompt import Prompt
 from ..stages import Detection
 from ..verdict import Features
 from . import signals
 from .classifiers import Linear, Network
-from .reading import ClaimReading, FourFeatureReading, Reading, discount, probability
+from .reading import ClaimReading, FourFeatureReading, Reading, discount
 
 FORMAT = 1
 Inputs = Literal["claims", "four-features"]
@@ -60,4 +61,4 @@ class TokenDetector(Struct, frozen=True, kw_only=True):
 
     def score(self, rows: Sequence[Sequence[float]]) -> float:
         """The score of the answer that gave these input rows."""
-        return probability(max(self.classifier.logit(row) - discount(i) for i, row in enumerate(rows)))
+        return as_score(max(self.classifier.logit(row) - discount(i) for i, row in enumerate(rows)))

@@ -7,12 +7,13 @@ that asks for a fact is enough: no amount of other wording lets a question go un
 import re
 from enum import Enum, auto
 
+from ..english import QUESTION_WORDS, word_set
+from ..language import is_foreign
 from .clauses import Clause, Kind, read_clauses
-from .language import is_foreign
 from .phrases import any_of, phrase
 from .request import Request
 from .wording import log_odds
-from .words import word_set, words_of
+from .words import words_of
 
 _LONGEST = 1500
 _LONGEST_FOLLOW_UP = 5
@@ -23,7 +24,7 @@ _EVIDENCE = {Kind.REWORDING: -4.0, Kind.FREE: -3.0, Kind.OTHER: 0.5, Kind.QUESTI
 _UNSURE_FROM = -2.5
 _QUESTION_STANDS_FROM = -2.5
 
-_ASKING = word_set("who what which when where whose whom why how explain describe define list name")
+_ASKING = QUESTION_WORDS | word_set("explain describe define list name")
 _NOT_PLAIN = word_set(
     """i my we our you your yourself u should would could might good best way ways some fun nice cool wrong
     up going life everything someone beginner python javascript things goes ideas tips advice imaginary

@@ -8,19 +8,26 @@ from operator import attrgetter
 from msgspec.structs import astuple
 
 from ..answer import Answer
+from ..language import is_foreign
+from ..odds import as_score
 from ..prompt import Prompt
 from ..stages import Detection
 from ..verdict import Features, Reason
 from .claims import Claim, token_range
 from .classifiers import Linear, Network
-from .language import language_note
 from .signals import signals
 from .spans import doubtful_spans
 from .statements import Statement, StatementReader
+from .words import words_of
 
 _LEAST_COVERAGE = 0.6
 _MOST_SPANS = 50
 _DISCOUNT = 0.7
+_LANGUAGE_SAMPLE = 120
+_FOREIGN = (
+    "The text does not seem to be in English. It was scored, but the detector was fitted on English, "
+    "and it recognises refusals and requests without facts only in English."
+)
 _REPEATS = (
     "The answer repeats the turn before it, so it looks more certain than it is. See that turn's verdict."
 )
@@ -32,10 +39,6 @@ _Judgement = tuple[list[list[float]], list[float], list[list[Claim]]]
 def discount(position: int) -> float:
     """Taken off the log-odds of a later sentence, because each one is another chance of a false alarm."""
     return _DISCOUNT * math.log1p(position)
-
-
-def probability(logit: float) -> float:
-    return round(0.5 + 0.5 * math.tanh(logit / 2), 4)
 
 
 class Reading(ABC):
@@ -84,11 +87,13 @@ class Reading(ABC):
                 spans += doubtful_spans(answer.text, words, score, request.asked)
         if len(spans) > _MOST_SPANS:
             spans = sorted(nlargest(_MOST_SPANS, spans, attrgetter("score")), key=attrgetter("start"))
-        note = language_note(request.words, answer.text) or self._repetition_note(claims[0])
+        note = self._note(answer, claims[0])
         return Detection(score=max(scores), features=features, spans=spans, note=note, inputs=rows)
 
-    def _repetition_note(self, claims: list[Claim]) -> str | None:
+    def _note(self, answer: Answer, claims: list[Claim]) -> str | None:
         request = self._reader.request
+        if is_foreign(request.words) or is_foreign(words_of(answer.text[:_LANGUAGE_SAMPLE])):
+            return _FOREIGN
         repeats = request.follows_up and request.has_heard([claim.word for claim in claims if claim.specific])
         return _REPEATS if repeats else None
 
@@ -117,7 +122,7 @@ class ClaimReading(Reading):
     def _running_score(self, answer: Answer, end: int) -> float:
         for statement in self._statements[len(self._rows) :]:
             row = signals(statement, answer, self._probabilities, self._reader.request, leads=not self._rows)
-            score = probability(self._classifier.logit(row) - discount(len(self._rows)))
+            score = as_score(self._classifier.logit(row) - discount(len(self._rows)))
             self._rows.append(row)
             self._scores.append(score)
             self._highest = max(self._highest, score)
@@ -143,9 +148,9 @@ class FourFeatureReading(Reading):
                 min(old.mtp, new.mtp), mean, max(old.mdvtp, new.mdvtp), min(old.mmdvp, new.mmdvp)
             )
             self._counted = last
-        return probability(self._classifier.logit(astuple(self._running)))
+        return as_score(self._classifier.logit(astuple(self._running)))
 
     def _judge(self, answer: Answer, features: Features) -> _Judgement:
         row = list(astuple(features))
         claims = [claim for statement in self._statements for claim in statement.claims]
-        return [row], [probability(self._classifier.logit(row))], [claims]
+        return [row], [as_score(self._classifier.logit(row))], [claims]

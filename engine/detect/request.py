@@ -3,10 +3,11 @@
 import re
 from functools import cached_property
 
+from ..english import QUESTION_WORDS, word_set
 from ..prompt import Prompt
 from ..text import sentences
 from .passage import Passage
-from .words import NO_CLAIM, word_set, words_of
+from .words import NO_CLAIM, words_of
 
 # A message longer than this may hold a passage, and only this much of each end can hold the request.
 _SHORT = 320
@@ -25,7 +26,7 @@ _SOURCE = re.compile(
 )
 _SPECIFIC = word_set("who when where year many country city state capital river continent island")
 _YES_OR_NO = word_set("is are was were do does did can has have will true")
-_OPEN_QUESTION = word_set("who what which when where whose whom why how name")
+_OPEN_QUESTION = QUESTION_WORDS | {"name"}
 _INSTRUCTION = re.compile(
     r"\W*(?:q(?:uestion)?:|tl;?dr|(?:please |now |(?:can|could|would) you )*(?:answer|check|compose|convert"
     r"|correct|create|debug|describe|draft|edit|explain|extract|fix|give|identify|improve|list|make|name"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from ..text import STOP_WORDS
+from ..english import STOP_WORDS, word_set
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W_{_UNSPACED}]+|[{_UNSPACED}]")
@@ -12,10 +12,6 @@ _WORD = re.compile(rf"[^\W_{_UNSPACED}]+|[{_UNSPACED}]")
 # On ASCII, a table and `split` find the same words several times faster than the pattern does.
 _BLANK = bytes(byte if chr(byte).isalnum() else ord(" ") for byte in range(256))
 _BLANK_AND_LOWER = _BLANK.lower()
-
-
-def word_set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
 
 
 _CLITICS = word_set("s t d m re ve ll")

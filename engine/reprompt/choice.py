@@ -1,12 +1,12 @@
 """Picks the answer to deliver, from a flagged one and its retries."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from msgspec import structs
 
+from ..odds import as_score, logit
 from ..stages import Attempt
 
 TRUST = 0.5
@@ -28,14 +28,9 @@ def lowest_risk(flagged: Attempt, retries: Sequence[Attempt | None]) -> tuple[in
         return None, flagged
     index = min(risks, key=lambda index: risks[index][0])
     least, best = risks[index]
-    mean = fmean(map(_log_odds, [flagged.verdict.score, *(risk for risk, _ in risks.values())]))
-    score = 1 / (1 + math.exp(-(mean + TRUST * (_log_odds(least) - mean))))
+    mean = fmean(map(logit, [flagged.verdict.score, *(risk for risk, _ in risks.values())]))
+    score = as_score(mean + TRUST * (logit(least) - mean))
     if max(score, least) >= flagged.verdict.score or best.answer.text == flagged.answer.text:
         return None, flagged
-    verdict = structs.replace(best.verdict, score=round(score, 4), flagged=score >= best.verdict.threshold)
+    verdict = structs.replace(best.verdict, score=score, flagged=score >= best.verdict.threshold)
     return index, replace(best, verdict=verdict)
-
-
-def _log_odds(probability: float) -> float:
-    bounded = min(max(probability, 1e-4), 1 - 1e-4)
-    return math.log(bounded / (1 - bounded))

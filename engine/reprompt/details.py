@@ -5,8 +5,8 @@ An entailment model forgives a swapped role, another unit or a lost condition to
 
 import re
 
-from ..detect.words import word_set
-from ..text import STOP_WORDS, WORD
+from ..english import NUMBER_WORDS, STOP_WORDS, word_set
+from ..text import WORD
 from .protect import FORMAT, literal_ranges
 from .question import QUESTION_WORD, YES_OR_NO
 from .roles import keeps_roles
@@ -18,10 +18,8 @@ _DECISIVE = word_set(
     after above below over under between against since until up down out off all both each every or if
     unless than other same again still must should may might will would whose"""
 )
-_NUMBERS = word_set(
-    """two three four five six seven eight nine ten eleven twelve twenty hundred thousand million billion
-    half twice once second third fourth fifth"""
-)
+# "One" and "first" are often no numbers, as in "which one" and "first name".
+_NUMBERS = (NUMBER_WORDS | {"once", "twice"}) - {"one", "first"}
 _REFERENCES = word_set(
     "he him his she her hers it its they them their this these those we our my your there then"
 )

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
+from ..pause_token import PAUSE
 from ..stages import Model
+from ..text import Range
 from .linguistics import Band, Cuts, Tagger, Word, concreteness, formality
 
-PAUSE = "[PAUSE]"
 COUNTS: dict[Band, int] = {"high": 2, "mid": 5, "low": 10}
 
 DEFAULT_CUTS = Cuts(0.0176, 0.2898)
 """What the quick preset of `comeagain tune` fitted on SQuAD and CommonsenseQA."""
 DEFAULT_CAP = 32
-
-Range = tuple[int, int]
 
 
 class Site(NamedTuple):

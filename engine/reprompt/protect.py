@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from ..text import WORD, sentences
-
-Range = tuple[int, int]
+from ..language import is_foreign
+from ..text import WORD, Range, sentences
 
 # Every repeat that can fail is bounded, so that no message takes quadratic time.
 _BLOCK = re.compile(
@@ -38,14 +37,6 @@ _ABOUT_WORDING = re.compile(
     r"|fix|edit|spell|transcribe|classify|count)\b",
     re.IGNORECASE | re.MULTILINE,
 )
-_ENGLISH = frozenset(
-    """the of and to is are were what which who how why when where with for that this it did does from
-    by you""".split()  # noqa: SIM905
-)
-_NOT_ENGLISH = frozenset(
-    """der das und ist ein eine nicht wer wie von mit den dem el la los las es que qué quién cuál del y en
-    una por le les est et une du des qui dans il di che è um uma não het een van och är""".split()  # noqa: SIM905
-)
 
 
 def literal_ranges(text: str) -> list[Range]:
@@ -60,7 +51,7 @@ def protected_ranges(text: str) -> list[Range]:
     prose = mask(text, literals)
     if is_about_wording(prose):
         return [(0, len(text))]
-    foreign = [(start, end) for start, end in sentences(prose) if is_foreign(prose[start:end])]
+    foreign = [(start, end) for start, end in sentences(prose) if not is_english(prose[start:end])]
     phrases = [span for pattern in (_NAME, _QUANTITY, FORMAT) for span in _ranges(pattern, prose)]
     return _merge([*literals, *foreign, *phrases])
 
@@ -70,10 +61,8 @@ def is_about_wording(prose: str) -> bool:
     return _ABOUT_WORDING.search(prose) is not None
 
 
-def is_foreign(sentence: str) -> bool:
-    words = WORD.findall(sentence.lower())
-    foreign = sum(word in _NOT_ENGLISH or (max(word) > "\u036f" and word.isalpha()) for word in words)
-    return foreign > sum(word in _ENGLISH for word in words)
+def is_english(sentence: str) -> bool:
+    return not is_foreign(WORD.findall(sentence.lower()), wary=True)
 
 
 def mask(text: str, ranges: Iterable[Range]) -> str:

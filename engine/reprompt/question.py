@@ -3,15 +3,16 @@
 import re
 from typing import NamedTuple
 
-from ..text import WORD, sentences
-from .protect import Range, is_about_wording, is_foreign, literal_ranges, mask
+from ..english import QUESTION_WORDS
+from ..text import WORD, Range, sentences
+from .protect import is_about_wording, is_english, literal_ranges, mask
 
 MIN_WORDS = 3
 MAX_CHARACTERS = 400
 EDGE = 3
 """A question further than this many sentences from both ends belongs to a pasted document."""
 
-QUESTION_WORD = re.compile(r"\b(?:what|which|who|whom|whose|where|when|why|how)\b", re.IGNORECASE)
+QUESTION_WORD = re.compile(rf"\b(?:{'|'.join(sorted(QUESTION_WORDS))})\b", re.IGNORECASE)
 YES_OR_NO = re.compile(
     r"(?:is|are|was|were|do|does|did|has|have|had|can|could|will|would|should)(?:n['’]t)?\b", re.IGNORECASE
 )
@@ -58,7 +59,7 @@ def _places(prose: str) -> list[Range]:
 def _asks(sentence: str, alone: bool) -> bool:
     if len(sentence) > MAX_CHARACTERS or len(WORD.findall(sentence)) < MIN_WORDS:
         return False
-    if ": " in sentence or is_foreign(sentence):
+    if ": " in sentence or not is_english(sentence):
         return False
     if sentence.endswith("?"):
         return bool(QUESTION_WORD.search(sentence) or YES_OR_NO.match(sentence))

@@ -53,6 +53,11 @@ class RepromptReport(Struct, kw_only=True):
     candidates: list[Candidate] = []
     """The original question first, then its paraphrases."""
 
+    def after(self, earlier: Self) -> Self:
+        """A copy that also counts what an earlier try spent."""
+        calls, tokens = self.extra_calls + earlier.extra_calls, self.extra_tokens + earlier.extra_tokens
+        return structs.replace(self, extra_calls=calls, extra_tokens=tokens)
+
     def without_text(self) -> Self:
         """A copy that is safe to store: it holds none of the user's words."""
         candidates = [structs.replace(candidate, text=None, words=[]) for candidate in self.candidates]

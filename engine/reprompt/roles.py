@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from ..detect.words import word_set
+from ..english import word_set
 from .terms import Term, plain_words, terms
 
 _SETTINGS = word_set("in on at during")

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from ..detect.words import word_set
-from ..text import STOP_WORDS, WORD
+from ..english import BASE_FORMS, STOP_WORDS, word_list, word_set
+from ..text import WORD
 
 KINDS = {
     "who": word_set("who whom whose person people individual individuals"),
@@ -19,27 +19,17 @@ _FRAME = word_set(
     """name names named called known tell explain identify please know certain kind type sort one whether
     specific particular thing many much s"""
 ).union(*KINDS.values())
-_IRREGULAR: dict[str, str] = {
-    pair.split(":")[0]: pair.split(":")[1]
-    for pair in """won:win wrote:write written:write sang:sing sung:sing ran:run made:make took:take
-    taken:take gave:give given:give became:become began:begin begun:begin led:lead held:hold came:come
-    went:go got:get sold:sell bought:buy built:build fought:fight flew:fly flown:fly left:leave lost:lose
-    met:meet paid:pay said:say saw:see seen:see sent:send shot:shoot spoke:speak spoken:speak stood:stand
-    taught:teach told:tell wore:wear worn:wear ate:eat eaten:eat beaten:beat drove:drive driven:drive
-    fell:fall grew:grow grown:grow kept:keep meant:mean rode:ride sank:sink sunk:sink found:find
-    broke:break broken:break chose:choose chosen:choose drew:draw drawn:draw""".split()  # noqa: SIM905
-}
+_BASE_FORMS = BASE_FORMS | {"beaten": "beat", "found": "find", "rode": "ride"}
 
 # An entailment model takes "copy" for "move" and "heavier" for "harder", so synonyms come from a list.
-_SYNONYMS = [
-    group.split("/")
-    for group in """own/possess/owner write/author/writer/pen begin/start/commence end/finish buy/purchase
+_SYNONYMS = word_list(
+    """own/possess/owner write/author/writer/pen begin/start/commence end/finish buy/purchase
     build/construct beat/defeat direct/director invent/inventor create/creator paint/painter compose/composer
     discover/discoverer win/winner lead/leader marry/wed happen/occur live/reside get/obtain choose/select
     show/display use/employ need/require help/assist locate/situate main/chief/principal/primary large/big
     largest/biggest larger/bigger fastest/quickest fast/quick famous/renowned film/movie country/nation
-    car/automobile doctor/physician illness/disease child/kid job/occupation/profession""".split()  # noqa: SIM905
-]
+    car/automobile doctor/physician illness/disease child/kid job/occupation/profession"""
+)
 
 
 class Term(NamedTuple):
@@ -80,8 +70,10 @@ def stem(word: str) -> str:
 
 
 def _root(word: str) -> str:
-    bare = re.sub(r"(?<=\w\w)(?:ie[sd]|ing|e[sd]|(?<!s)s)$", "", _IRREGULAR.get(word, word))
+    bare = re.sub(r"(?<=\w\w)(?:ie[sd]|ing|e[sd]|(?<!s)s)$", "", _BASE_FORMS.get(word, word))
     return re.sub(r"([a-z])\1$", r"\1", re.sub(r"(?<=\w\w)[ey]$", "", bare))
 
 
-_SYNONYM_ROOTS = {_root(word): _root(group[0]) for group in _SYNONYMS for word in group}
+_SYNONYM_ROOTS = {
+    _root(word): _root(group.partition("/")[0]) for group in _SYNONYMS for word in group.split("/")
+}

@@ -3,10 +3,10 @@
 import re
 from itertools import groupby
 
+from ..english import DAYS
 from .terms import terms
 
-_DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_DAY = "|".join(_DAYS)
+_DAY = "|".join(DAYS)
 _TIME = r"\d\d?(?::\d\d?)?(?: ?[ap]\.?m\b\.?)?"
 _TO = r" ?(?:-|–|to|through|until) ?"
 _MENTION = re.compile(
@@ -14,7 +14,7 @@ _MENTION = re.compile(
     r"|(?P<group>weekday|weekend|daily|every day|(?:seven|7) days)"
     rf"|(?P<times>\b{_TIME}{_TO}{_TIME})|(?P<closed>closed)"
 )
-_GROUPS = {"weekday": _DAYS[:5], "weekend": _DAYS[5:]}
+_GROUPS = {"weekday": DAYS[:5], "weekend": DAYS[5:]}
 
 Times = tuple[str, ...]
 
@@ -43,13 +43,13 @@ def _mentions(text: str) -> list[re.Match[str]]:
     return list(_MENTION.finditer(text.lower()))
 
 
-def _days(mention: re.Match[str]) -> tuple[str, ...]:
+def _days(mention: re.Match[str]) -> list[str]:
     if mention["group"]:
-        return _GROUPS.get(mention["group"], _DAYS)
+        return _GROUPS.get(mention["group"], DAYS)
     if not mention["first"]:
-        return ()
-    first, last = (_DAYS.index(day) for day in (mention["first"], mention["last"] or mention["first"]))
-    return (_DAYS * 2)[first : first + (last - first) % 7 + 1]
+        return []
+    first, last = (DAYS.index(day) for day in (mention["first"], mention["last"] or mention["first"]))
+    return (DAYS * 2)[first : first + (last - first) % 7 + 1]
 
 
 def _times(mention: re.Match[str]) -> Times:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..entailment import Entailment, Inference
+from ..odds import logit
 from .claims import with_question
 from .deadline import until
 from .features import Features, genre_of
 from .matching import Match
-from .weights import logit
 
 FEATURES = ("entailment", "contradiction", "reply_entailment", "reply_contradiction", "clash")
 REPLY_TERMS = 4

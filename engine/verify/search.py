@@ -12,7 +12,7 @@ from .source import Source, SourceError
 REMEMBERED_SECONDS = 10
 REMEMBERED_QUERIES = 256
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("comeagain")
 
 
 class Found(NamedTuple):
@@ -62,5 +62,5 @@ async def _ask_one(source: Source, query: str, seconds: float) -> Found:
         return Found(await asyncio.wait_for(source.search(query), seconds), [])
     except (SourceError, TimeoutError) as error:
         failure = f"{source.name} {str(error) or 'did not answer in time'}."
-        logger.warning(failure)
+        log.warning(failure)
         return Found([], [failure])

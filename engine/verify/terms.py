@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import Stemmer
 
+from ..english import BASE_FORMS, MONTHS, NUMBER_VALUES, STOP_WORDS
 from ..grading import normalise
-from ..text import STOP_WORDS
 
 Kind = Literal["word", "name", "number"]
 
@@ -25,18 +24,7 @@ _ISO_MONTH = re.compile(r"\b\d{4}-(0[1-9]|1[0-2])-\d\d")
 _LONG_NAME = re.compile(r"\b(?!The )[A-Z][a-z]+(?: (?:of |and |for )?[A-Z][a-z]+){1,5}")
 NEGATION = re.compile(r"\b(?:no|not|never|none|neither|nor|cannot|without|lacks?|lacking)\b|n['’]t\b", re.I)
 
-_MONTHS = [
-    *("january", "february", "march", "april", "may", "june"),
-    *("july", "august", "september", "october", "november", "december"),
-]
-_COUNTS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
-    sixteen seventeen eighteen nineteen twenty""".split()  # noqa: SIM905
-_TENS = zip(range(30, 100, 10), "thirty forty fifty sixty seventy eighty ninety".split(), strict=True)  # noqa: SIM905
-_RANKS = enumerate("first second third fourth fifth sixth seventh eighth ninth tenth".split(), 1)  # noqa: SIM905
-_NUMBER_WORDS = {word: str(value) for value, word in (*enumerate(_COUNTS), *_TENS, *_RANKS)}
-_FORMS = [line.split() for line in Path(__file__).with_name("irregular.txt").read_text().splitlines()]
-_PLAIN_FORMS = {form: plain for plain, *forms in _FORMS for form in forms}
-_PLAIN_FORMS |= {month[:3]: month for month in _MONTHS} | {"sept": "september"}
+_PLAIN_FORMS = BASE_FORMS | {month[:3]: month for month in MONTHS} | {"sept": "september"}
 _stem = Stemmer.Stemmer("english", 0).stemWord
 
 
@@ -76,7 +64,7 @@ def spellings(text: str, found: Sequence[Term]) -> Iterator[str]:
     for name in _LONG_NAME.findall(text):
         yield initials(name)
     for month in _ISO_MONTH.findall(text):
-        yield _stem(_MONTHS[int(month) - 1])
+        yield _stem(MONTHS[int(month) - 1])
 
 
 def initials(name: str) -> str:
@@ -93,8 +81,8 @@ def _word(word: str, opens: bool) -> tuple[str, Kind]:
     is_name = word[0].isupper() and (not opens or word[1:2].isupper())
     if lower in STOP_WORDS and not (is_name and word in ("May", "US", "WHO", "IT")):
         return "", "word"
-    if lower in _NUMBER_WORDS:
-        return _NUMBER_WORDS[lower], "word" if lower in ("one", "first", "second") else "number"
+    if lower in NUMBER_VALUES:
+        return str(NUMBER_VALUES[lower]), "word" if lower in ("one", "first", "second") else "number"
     return _stem(normalise(_PLAIN_FORMS.get(lower, lower))), "name" if is_name else "word"
 
 

@@ -26,7 +26,7 @@ LOADING_SECONDS = 120
 WORDS_ONLY = "Checked by word, name and number matching alone: no entailment model is loaded."
 _NAMES = {"entailment": "evidence", "words": "words"}
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("comeagain")
 
 
 class EvidenceVerifier:
@@ -50,7 +50,7 @@ class EvidenceVerifier:
         except TimeoutError:
             finding = Finding(report=EvidenceReport(reason="deadline"))
         except Exception:
-            logger.exception("The evidence check failed")
+            log.exception("The evidence check failed")
             finding = Finding(report=EvidenceReport(reason="error"))
         return self._join(verdict, finding)
 

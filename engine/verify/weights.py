@@ -9,18 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from ..odds import logit, sigmoid
+
 Genre = Literal["reply", "statement", "prose", "record"]
 """A short answer to a question; a short answer to none; a longer answer; one written from JSON."""
 Method = Literal["entailment", "words"]
-
-
-def logit(probability: float) -> float:
-    bounded = min(max(probability, 1e-4), 1 - 1e-4)
-    return math.log(bounded / (1 - bounded))
-
-
-def sigmoid(log_odds: float) -> float:
-    return (1 + math.tanh(log_odds / 2)) / 2
 
 
 class Scale(Struct, frozen=True):

@@ -21,7 +21,7 @@ PROMPT_TOKENS_PER_STEP = 512
 WORTH_WAITING_FOR = 16
 MEMORY_BYTES = 2 << 30
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("comeagain")
 
 
 class Scheduler:
@@ -55,7 +55,7 @@ class Scheduler:
             try:
                 self.step()
             except Exception as error:
-                logger.exception("A batch failed")
+                log.exception("A batch failed")
                 self._abandon_batch(error)
 
     @torch.inference_mode()

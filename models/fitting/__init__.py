@@ -10,7 +10,11 @@ from ...engine.detect.classifiers import Linear
 from .examples import Example, Table
 from .linear import fit_linear
 
-__all__ = ["Example", "false_alarm_threshold", "fit", "fit_logistic"]
+__all__ = ["USUAL_FALSE_ALARMS", "Example", "false_alarm_threshold", "fit", "fit_logistic"]
+
+
+USUAL_FALSE_ALARMS = 0.15
+"""The share of right answers that a threshold flags, unless another is asked for."""
 
 
 def fit(
@@ -34,7 +38,7 @@ def fit_logistic(examples: Sequence[Example]) -> Linear:
     return fit_linear(Table(examples, len(examples[0].inputs[0]) if examples else 0), None)
 
 
-def false_alarm_threshold(right_scores: Sequence[float], rate: float) -> float:
+def false_alarm_threshold(right_scores: Sequence[float], rate: float = USUAL_FALSE_ALARMS) -> float:
     """The lowest threshold that flags at most `rate` of these right answers."""
     ranked = sorted(right_scores, reverse=True)
     return math.nextafter(ranked[min(int(rate * len(ranked)), len(ranked) - 1)], 1)

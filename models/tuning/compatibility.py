@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from ...engine.errors import ComeAgainError
-from ...engine.reprompt.pauses import PAUSE
+from ...engine.pause_token import PAUSE
 from ..loading import load_pretrained, load_tokenizer
 from .recipe import Recipe
 

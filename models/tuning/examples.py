@@ -8,8 +8,9 @@ from msgspec import Struct, structs
 
 from ...engine.errors import ComeAgainError
 from ...engine.grading import is_right
+from ...engine.pause_token import PAUSE
 from ...engine.reprompt.linguistics import Tagger
-from ...engine.reprompt.pauses import PAUSE, find_sites
+from ...engine.reprompt.pauses import find_sites
 from ...engine.text import sentences
 from .recipe import Recipe
 

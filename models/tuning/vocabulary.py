@@ -3,7 +3,7 @@
 import jinja2
 import transformers
 
-from ...engine.reprompt.pauses import PAUSE
+from ...engine.pause_token import PAUSE
 from ..loading import load_tokenizer
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_filter import PauseFilter
+from ...engine.pause_token import PauseFilter
 from ...engine.prompt import Prompt
 from ...engine.verdict import Action
 from ..codec import Json, decode_reply

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_filter import PauseFilter
+from ...engine.pause_token import PauseFilter
 from ...engine.verdict import Verdict, riskiest
 from .. import codec
 from ..codec import Json

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_filter import without_pauses
+from ...engine.pause_token import without_pauses
 from ...engine.prompt import Message, Prompt
 from ...engine.verdict import Action
 from ..codec import Json
@@ -26,11 +26,7 @@ class Responses(Dialect):
     path = "/v1/responses"
     conversation_key = "input"
     # With an id of its choosing, a client could store an answer under another answer's verdict.
-    unguardable_options = (
-        *Dialect.unguardable_options,
-        "enable_response_messages",
-        "request_id",
-    )
+    unguardable_options = (*Dialect.unguardable_options, "enable_response_messages", "request_id")
 
     def unguardable_option(self, action: Action) -> str | None:
         if action != "flag" and self.body.get("background"):

@@ -1,25 +1,25 @@
 """The event stream of POST /v1/responses. Clients accept only its own event types, in their proper order."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_filter import PauseFilter
+from ...engine.pause_token import PauseFilter
 from .. import codec
 from ..codec import Json
 from ..errors import ApiError, ReportedError, bad_response
 from ..logprobs import read_entries
 from .base import VERDICT_KEY, Event, Lane, StreamDialect
 from .messages import objects
-from .output_items import mark_blocked, message_item, text_part, text_parts
+from .output_items import mark_blocked, text_parts
+from .sent_output import TEXT_DELTA, SentOutput
 
 if TYPE_CHECKING:
     from .responses import Responses
 
 _OPENING = frozenset({"response.created", "response.queued", "response.in_progress"})
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})
-_TEXT_DELTA = "response.output_text.delta"
 _CLOSING = frozenset({"response.output_text.done", "response.content_part.done", "response.output_item.done"})
 
 
@@ -33,7 +33,7 @@ class ResponsesStream(StreamDialect):
         self._last_delta: Json = {}
         self._closing: list[Event] = []
         """The events that close a text. They wait, in case a notice must go before them."""
-        self._sent = _SentOutput()
+        self._sent = SentOutput()
         self._sequence = 0
 
     def read(self, head: bytes, payload: Json) -> Sequence[Event]:
@@ -44,7 +44,7 @@ class ResponsesStream(StreamDialect):
             self._dialect.tidy_response(response)
             return (Event(head, payload, self._lane if response.get("output") else None),)
         event = (
-            self._read_delta(head, payload) if kind == _TEXT_DELTA else self._read_other(head, payload, kind)
+            self._read_delta(head, payload) if kind == TEXT_DELTA else self._read_other(head, payload, kind)
         )
         if kind in _CLOSING and event.kind == "other" and self._last_delta:
             remainder = self._pause_remainder()
@@ -90,11 +90,8 @@ class ResponsesStream(StreamDialect):
         # vLLM lists the end token here alone.
         if len(whole.tokens) > len(streamed.tokens):
             streamed.tokens = whole.tokens
-        streamed.calls_tool, streamed.refused, streamed.truncated = (
-            whole.calls_tool,
-            whole.refused,
-            whole.truncated,
-        )
+        streamed.calls_tool, streamed.refused = whole.calls_tool, whole.refused
+        streamed.truncated = whole.truncated
         lane.finished = True
         return Event(head, payload, lane, "last")
 
@@ -165,55 +162,3 @@ class ResponsesStream(StreamDialect):
 
     def is_complete(self, declared: bool) -> bool:
         return self._lane.finished
-
-
-class _SentOutput:
-    """What the client has received, so that the stream can be ended from there without the rest."""
-
-    def __init__(self) -> None:
-        self.items: list[Json] = []
-        self._open_item: Json | None = None
-        self._closed_parts: list[Json] = []
-        self._open_text: list[str] | None = None
-
-    def note(self, payload: Json) -> None:
-        kind = payload.get("type")
-        if kind == _TEXT_DELTA and self._open_text is not None:
-            self._open_text.append(payload["delta"])
-        elif kind == "response.output_item.added":
-            self._open_item, self._closed_parts = payload.get("item"), []
-        elif kind == "response.content_part.added":
-            self._open_text = []
-        elif kind == "response.content_part.done":
-            self._open_text, self._closed_parts = None, [*self._closed_parts, payload.get("part") or {}]
-        elif kind == "response.output_item.done":
-            self._open_item, self._open_text = None, None
-            self.items.append(payload.get("item") or {})
-
-    def finish_with(self, text: str) -> Iterator[Json]:
-        """The events that add `text` and close all that is open. Writing them completes `items`."""
-        index, item = len(self.items), self._open_item
-        if item is not None and item.get("type") != "message":
-            yield {"type": "response.output_item.done", "output_index": index, "item": item}
-            index, item = index + 1, None
-        parts, sent = (self._closed_parts, self._open_text) if item else ([], None)
-        if item is None:
-            item = message_item()
-            yield {
-                "type": "response.output_item.added",
-                "output_index": index,
-                "item": item | {"status": "in_progress"},
-            }
-        place: dict[str, Any] = {
-            "item_id": item.get("id"),
-            "output_index": index,
-            "content_index": len(parts),
-        }
-        if sent is None:
-            yield {"type": "response.content_part.added", **place, "part": text_part("")}
-        part = text_part("".join(sent or ()) + text)
-        yield {"type": _TEXT_DELTA, **place, "delta": text, "logprobs": []}
-        yield {"type": "response.output_text.done", **place, "text": part["text"], "logprobs": []}
-        yield {"type": "response.content_part.done", **place, "part": part}
-        done = item | {"status": "completed", "content": [*parts, part]}
-        yield {"type": "response.output_item.done", "output_index": index, "item": done}

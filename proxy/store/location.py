@@ -27,7 +27,7 @@ def locate(location: str | None, days: float = RETENTION_DAYS, max_records: int 
         raise ComeAgainError(
             f"--store takes a file path, or a redis:// or valkey:// URL, but not {scheme}://."
         )
-    require_extra("A Redis or Valkey store", "redis", "redis")
+    require_extra("A Redis or Valkey store", "redis", "redis", "cryptography")
     from .redis import RedisDatabase
 
     return RedisDatabase(location, retention)

@@ -25,7 +25,7 @@ MAX_PENDING = 50_000
 Operation = Literal["write", "read", "feedback", "cache", "prune"]
 Result = TypeVar("Result")
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("comeagain")
 
 
 class Bucket(Struct):
@@ -47,9 +47,11 @@ class Store:
         self._tasks: list[asyncio.Task[None]] = []
         self._next_warning = 0.0
         self.description = f"{database.description}, {'with' if keep_text else 'without'} text"
-        self.cache: SharedCache | None = (
-            _Cache(self, database) if isinstance(database, CachingDatabase) else None
-        )
+        self.cache: SharedCache | None = None
+        if isinstance(database, CachingDatabase):
+            from .sealed_cache import SealedCache  # Its library comes with the redis extra.
+
+            self.cache = SealedCache(_Cache(self, database))
 
     async def start(self) -> None:
         with suppress(StoreUnavailable):
@@ -122,7 +124,7 @@ class Store:
                 self._on_error(operation)
             if time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + WARNING_SECONDS
-                logger.warning("%s", error)
+                log.warning("%s", error)
             raise
 
     async def _flush(self) -> None:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.forcing import Forcing
+from comeagain.engine.evaluator import Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.models.evaluators import load_evaluator
 from support.calibration import WINDOW, tiny_evaluator

@@ -9,13 +9,12 @@ from msgspec.structs import astuple
 
 from ....engine.answer import Answer
 from ....engine.detect.features import four_features
-from ....engine.detect.reading import probability
+from ....engine.odds import as_score
 from ....engine.prompt import Prompt
 from ....models.fitting import Example, false_alarm_threshold, fit_logistic
 
 RANKS = 15
 _FOLDS = 5
-_FALSE_ALARMS = 0.15
 
 
 class Graded(NamedTuple):
@@ -82,9 +81,9 @@ def _folds(answers: Sequence[Graded]) -> list[int]:
 
 def _predict(seen: Sequence[Example], unseen: Sequence[Example]) -> list[float]:
     classifier = fit_logistic(seen)
-    return [probability(classifier.logit(example.inputs[0])) for example in unseen]
+    return [as_score(classifier.logit(example.inputs[0])) for example in unseen]
 
 
 def _threshold(examples: Sequence[Example], scores: Sequence[float]) -> float:
     right = [score for example, score in zip(examples, scores, strict=True) if not example.wrong]
-    return false_alarm_threshold(right, _FALSE_ALARMS)
+    return false_alarm_threshold(right)

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +14,7 @@ from rich.progress import track
 from ....engine.detect import load_detector
 from ....engine.entailment import Entailment
 from ....engine.errors import ComeAgainError
+from ....engine.policy import Policy
 from ....engine.prompt import Prompt
 from ....engine.reprompt.stage import Reprompting
 from ....engine.stages import Reprompter, Verifier
@@ -29,8 +29,9 @@ from ...settings import Settings
 from ...settings.flags import with_settings
 from ...stages import evidence, reprompt
 from ...tables import SOURCE_HELP, Record, read_records
-from ..journal import Journal, KeptModel
-from ..questions import Case
+from ..journal import NO_DEADLINE, Journal, KeptModel
+from ..markdown import markdown
+from ..questions import AT_ONCE, SYSTEM, Case
 from .data import indexed, is_held_out, read_cases
 from .entailment_cache import CachedEntailment
 from .labelled import Judges, tables
@@ -39,9 +40,7 @@ from .live import Experiment, balanced, label_table, repair_table
 T = TypeVar("T")
 U = TypeVar("U")
 
-QUESTIONS_AT_ONCE = 48
-NO_DEADLINE = 86_400.0
-SYSTEM = "Answer in one short sentence."
+RESULTS = Path("evidence-results")
 
 
 @with_settings("upstream", "upstream_key", "model", "detector", "entailment_model")
@@ -56,9 +55,7 @@ def command(
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use a seeded sample of this many rows.")] = None,
     reprompted: Annotated[int, typer.Option(min=0, help="Also ask this many questions reprompted.")] = 0,
-    out: Annotated[Path, typer.Option(help="Keeps model results, so that a stopped run resumes.")] = Path(
-        "evidence-results"
-    ),
+    out: Annotated[Path, typer.Option(help="Keeps model results, so that a stopped run resumes.")] = RESULTS,
 ) -> None:
     """Measure the evidence check beside simpler methods, or what repair delivers."""
     if not (answers or questions):
@@ -84,7 +81,7 @@ async def _labelled(
 ) -> None:
     cases = [case for source in sources for case in read_cases(source, limit)]
     judges = Judges(
-        load_detector(settings.detector), _verifier(settings, model), _verifier(settings, None), model
+        Policy(load_detector(settings.detector)), _verifier(settings, model), _verifier(settings, None), model
     )
     for table in tables([await judges.score(case) for case in _progress(cases, "Checking")]):
         _show(table)
@@ -99,7 +96,7 @@ async def _live(
     journal: Journal,
 ) -> None:
     async with served_model(settings) as model:
-        experiment = Experiment(KeptModel(model, journal), load_detector(settings.detector), verifier)
+        experiment = Experiment(KeptModel(model, journal), Policy(load_detector(settings.detector)), verifier)
         pairs = await _each(experiment.repair, cases[:limit], "Repairing")
         _show(repair_table(pairs))
         _show(label_table("Repaired", pairs))
@@ -133,15 +130,13 @@ def _verifier(settings: Settings, entailment: Entailment | None, *sources: Sourc
 
 def _reprompter(settings: Settings, journal: Journal) -> Reprompter:
     tools = reprompt.build_tools(settings, reprompt.local_work(settings))
-    work = journal.around(tools.work, (settings.entailment_model, settings.attribution_model))
-    patient = replace(tools.options, deadline=NO_DEADLINE, concurrency=QUESTIONS_AT_ONCE)
-    return Reprompting(replace(tools, work=work, options=patient))
+    return Reprompting(journal.tools(tools, settings))
 
 
 async def _each(run: Callable[[T], Awaitable[U]], items: Sequence[T], doing: str) -> list[U]:
     results = []
-    for start in _progress(range(0, len(items), QUESTIONS_AT_ONCE), doing):
-        results += await asyncio.gather(*map(run, items[start : start + QUESTIONS_AT_ONCE]))
+    for start in _progress(range(0, len(items), AT_ONCE), doing):
+        results += await asyncio.gather(*map(run, items[start : start + AT_ONCE]))
     return results
 
 
@@ -150,7 +145,4 @@ def _progress(items: Sequence[T], doing: str) -> Iterable[T]:
 
 
 def _show(table: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in (table[0], ["-" * width for width in widths], *table[1:]):
-        typer.echo("| " + " | ".join(map(str.ljust, row, widths)) + " |")
-    typer.echo()
+    typer.echo(markdown(table[0], table[1:]) + "\n")

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ....engine.answer import Answer
+from ....engine.english import word_set
 from ....engine.errors import ComeAgainError
 from ....engine.prompt import Prompt
 from ...recordings import Recording, read_recordings
@@ -24,9 +25,9 @@ T = TypeVar("T")
 
 _PASSAGE_MARK = re.compile(r"(?:^|\n)passage \d+:")
 CONTEXT = ("context", "passage", "passages", "evidence", "knowledge", "document")
-_FITTED_TITLES = frozenset(
+_FITTED_TITLES = word_set(
     """1973_oil_crisis Computational_complexity_theory European_Union_law Force
-    French_and_Indian_War Harvard_University Huguenot Immune_system Imperialism Islamism""".split()  # noqa: SIM905
+    French_and_Indian_War Harvard_University Huguenot Immune_system Imperialism Islamism"""
 )
 _QUESTION = ("question", "prompt", "message")
 

@@ -7,8 +7,9 @@ from functools import partial
 
 from ....engine.answer import Answer
 from ....engine.entailment import Entailment
-from ....engine.prompt import Prompt
-from ....engine.stages import Detector, Model, Turn, Verifier
+from ....engine.policy import Policy
+from ....engine.scoring import score_answer
+from ....engine.stages import Model, Turn, Verifier
 from ....engine.statistics import Undefined, auroc, calibration_error, estimate, f1, false_alarm_rate
 from ....engine.verdict import Verdict
 from ....engine.verify.check import match_claims
@@ -38,7 +39,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Judges:
-    detector: Detector
+    policy: Policy
     verifier: Verifier
     words_only: Verifier
     entailment: Entailment | None
@@ -46,8 +47,8 @@ class Judges:
     async def score(self, case: Case) -> Result:
         answer = case.answer_tokens or Answer(case.answer)
         turn = Turn(case.prompt, _NO_MODEL)
-        before = logprob_verdict(self.detector, case.prompt, answer)
-        verdict = await self.verifier.verify(turn, answer, before, "always")
+        before = score_answer(self.policy, "", case.prompt, answer).verdict
+        verdict = self.policy.decide(await self.verifier.verify(turn, answer, before, "always"))
         plain = await self.words_only.verify(turn, answer, before, "always")
         # An answer with nothing to check is not flagged, so it ranks lowest.
         scores = {"Score": verdict.score or 0, "No model": plain.score or 0, **self._baselines(case)}
@@ -71,17 +72,6 @@ class Judges:
 
 
 _NO_MODEL: Model = None  # pyright: ignore[reportAssignmentType]  Checking never asks the model.
-
-
-def logprob_verdict(detector: Detector, prompt: Prompt, answer: Answer) -> Verdict:
-    found = detector.read(prompt).finish(answer)
-    return Verdict(
-        score=found.score, reason=found.reason, threshold=detector.threshold, detector=detector.name
-    )
-
-
-def is_flagged(verdict: Verdict) -> bool:
-    return verdict.score is not None and verdict.score >= verdict.threshold
 
 
 def tables(results: Sequence[Result]) -> Iterator[list[list[str]]]:
@@ -111,7 +101,7 @@ def _ranking(group: str, results: Sequence[Result], methods: Sequence[str]) -> l
 
 def _flagging(group: str, results: Sequence[Result]) -> list[str]:
     wrong, scores = [r.case.wrong for r in results], [r.scores["Score"] for r in results]
-    flags = [float(is_flagged(result.verdict)) for result in results]
+    flags = [float(bool(result.verdict.flagged)) for result in results]
     measures = (
         lambda: f"{f1(wrong, flags):.3f}",
         lambda: f"{false_alarm_rate(wrong, flags, 0.5):.0%}",

@@ -9,16 +9,14 @@ from typing import NamedTuple, get_args
 
 from msgspec import structs
 
-from ....engine.pause_filter import without_pauses
-from ....engine.stages import Attempt, Detector, Model, Reprompter, Turn, Verifier
+from ....engine.policy import Policy
+from ....engine.scoring import score_answer
+from ....engine.stages import Attempt, Model, Reprompter, Turn, Verifier
 from ....engine.statistics import estimate_mean
 from ....engine.verify.report import Label
-from ..questions import Case
-from .labelled import is_flagged, logprob_verdict
+from ..questions import ALTERNATIVES, MAX_TOKENS, Case
 
 CATEGORIES = ("person", "location", "number", "time")
-MAX_TOKENS = 48
-ALTERNATIVES = 15
 
 
 class Pair(NamedTuple):
@@ -30,12 +28,12 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Experiment:
     model: Model
-    detector: Detector
+    policy: Policy
     verifier: Verifier
 
     async def repair(self, case: Case) -> Pair:
         first = second = await self._ask(case, case.question)
-        if is_flagged(first.verdict):
+        if first.verdict.flagged:
             second, _ = await self.verifier.repair(
                 Turn(case.prompt, self.model), first, partial(self._ask, case)
             )
@@ -47,13 +45,12 @@ class Experiment:
         return Pair(case, first, await self._ask(case, report.prompt) if report.prompt else first)
 
     async def _ask(self, case: Case, question: str, passages: Sequence[str] = ()) -> Attempt:
-        prompt = case.prompt.asking(question)
-        answer = (await self.model.sample(prompt, max_tokens=MAX_TOKENS, alternatives=ALTERNATIVES)).answers[
-            0
-        ]
+        asked = case.prompt.asking(question)
+        sampled = await self.model.sample(asked, max_tokens=MAX_TOKENS, alternatives=ALTERNATIVES)
         turn = Turn(structs.replace(case.prompt, context=tuple(passages)), self.model)
-        verdict = logprob_verdict(self.detector, turn.prompt, answer)
-        return Attempt(answer, await self.verifier.verify(turn, answer, verdict, "always"))
+        attempt = score_answer(self.policy, self.model.name, turn.prompt, sampled.answers[0])
+        verdict = await self.verifier.verify(turn, attempt.answer, attempt.verdict, "always")
+        return Attempt(attempt.answer, self.policy.decide(verdict))
 
 
 def balanced(cases: Sequence[Case], count: int) -> list[Case]:
@@ -66,9 +63,7 @@ def repair_table(pairs: Sequence[Pair]) -> list[list[str]]:
     def row(name: str, repaired: bool, blocks: bool) -> list[str]:
         attempts = [(pair.case, pair.second if repaired else pair.first) for pair in pairs]
         outcomes = [
-            None
-            if blocks and is_flagged(attempt.verdict)
-            else case.is_right(without_pauses(attempt.answer.text))
+            None if blocks and attempt.verdict.flagged else case.is_right(attempt.answer.text)
             for case, attempt in attempts
         ]
         shares = (estimate_mean([outcome is kind for outcome in outcomes]) for kind in (True, False, None))

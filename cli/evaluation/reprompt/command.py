@@ -5,17 +5,16 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec import structs
 from rich.console import Console
 from rich.progress import track
 
 from ....engine.detect import load_detector
 from ....engine.errors import ComeAgainError
+from ....engine.policy import Policy
 from ....engine.reprompt.linguistics import Tagger, measure
 from ....engine.reprompt.worker import Job, Pause
 from ....engine.stages import Model
@@ -25,12 +24,13 @@ from ...settings.flags import with_settings
 from ...stages import pauses, reprompt
 from ...tables import SOURCE_HELP
 from ..journal import Journal, KeptModel
-from ..questions import Case, read_cases
-from .tables import BASELINE, Outcome, Row, quality, tables
+from ..questions import AT_ONCE, SYSTEM, Case, read_cases
+from .results import BASELINE, Outcome, Row, quality
+from .tables import tables
 from .trial import ROWS, Trial
 
-QUESTIONS_AT_ONCE = 48
-NO_DEADLINE = 86_400.0
+ALL_ROWS = ",".join(ROWS)
+RESULTS = Path("reprompt-results")
 
 
 @with_settings("upstream", "upstream_key", "model", "detector", "threshold", *reprompt.SETTINGS)
@@ -42,14 +42,12 @@ def command(
     ] = None,
     out: Annotated[
         Path, typer.Option(help="Where results gather. Runs that share it share work and a table.")
-    ] = Path("reprompt-results"),
-    rows: Annotated[str, typer.Option(help="Which ways of asking to run, separated by commas.")] = ",".join(
-        ROWS
-    ),
+    ] = RESULTS,
+    rows: Annotated[str, typer.Option(help="Which ways of asking to run, separated by commas.")] = ALL_ROWS,
     label: Annotated[str, typer.Option(help="The model's name in the table.")] = BASELINE,
     start: Annotated[int, typer.Option(min=0, help="Skip this many questions.")] = 0,
     limit: Annotated[int, typer.Option(min=1, help="Use this many questions.")] = 600,
-    system: Annotated[str, typer.Option(help="The system message.")] = "Answer in one short sentence.",
+    system: Annotated[str, typer.Option(help="The system message.")] = SYSTEM,
     distractors: Annotated[int, typer.Option(min=0, help="Bury each context among this many others.")] = 0,
     timed: Annotated[int, typer.Option(min=0, help="Also ask this many one at a time, for the latency.")] = 0,
 ) -> None:
@@ -71,27 +69,23 @@ def command(
 async def _evaluate(
     settings: Settings, cases: Sequence[Case], rows: Sequence[Row], journal: Journal, out: Path, timed: int
 ) -> None:
-    detector = load_detector(settings.detector)
-    if settings.threshold is not None:
-        detector = structs.replace(detector, threshold=settings.threshold)
+    policy = Policy(load_detector(settings.detector), threshold=settings.threshold)
     tag = pauses.load_tagger(settings)
     tools = reprompt.build_tools(settings, reprompt.local_work(settings))
-    models = (settings.entailment_model, settings.attribution_model)
-    patient = replace(tools.options, deadline=NO_DEADLINE)
-    kept_tools = replace(tools, work=journal.around(tools.work, models), options=patient)
+    kept_tools = journal.tools(tools, settings)
     if timed:
         # The first job loads the models, which no timing should include.
         await tools.work(Job(Pause("", None), expires=0))
     async with served_model(settings) as model:
         for row in rows:
             kept: Model = KeptModel(model, journal, "" if row.label == BASELINE else row.label)
-            await _measure(row, [Trial(case, kept, kept_tools, detector) for case in cases], tag)
-            await _time(row, [Trial(case, model, tools, detector, thrifty=False) for case in cases[:timed]])
+            await _measure(row, [Trial(case, kept, kept_tools, policy) for case in cases], tag)
+            await _time(row, [Trial(case, model, tools, policy, thrifty=False) for case in cases[:timed]])
             row.save(out)
 
 
 async def _measure(row: Row, trials: Sequence[Trial], tag: Tagger) -> None:
-    places = asyncio.Semaphore(QUESTIONS_AT_ONCE)
+    places = asyncio.Semaphore(AT_ONCE)
 
     async def one(trial: Trial) -> None:
         case = trial.case

@@ -6,21 +6,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ....engine.answer import Answer
 from ....engine.errors import BackendError
-from ....engine.pause_filter import without_pauses
+from ....engine.policy import Policy
 from ....engine.reprompt.cache import Cache
 from ....engine.reprompt.choice import lowest_risk
 from ....engine.reprompt.report import Candidate
 from ....engine.reprompt.rewording import Rewording, Tools
 from ....engine.reprompt.stage import Reprompting
-from ....engine.stages import Attempt, Detector, Model, Turn
-from ....engine.verdict import Verdict
-from ..questions import Case
+from ....engine.scoring import score_answer
+from ....engine.stages import Attempt, Model, Turn
+from ..questions import ALTERNATIVES, MAX_TOKENS, Case
 
-MAX_TOKENS = 48
-ALTERNATIVES = 15
-"""Enough for any detector, so that saved answers can be judged again by another."""
 RESAMPLING_TEMPERATURE = 0.7
 USUAL_RETRIES = 2
 """About this many of five paraphrases pass the gates."""
@@ -38,7 +34,7 @@ class Trial:
     case: Case
     model: Model
     tools: Tools
-    detector: Detector
+    policy: Policy
     thrifty: bool = True
     """Skip the attribution where every wording is answered right, or every one wrong."""
 
@@ -115,15 +111,13 @@ class Trial:
         prompt = self.case.prompt.asking(question)
         sampled = await self.model.sample(prompt, max_tokens=MAX_TOKENS, alternatives=ALTERNATIVES, **options)
         tokens = (sampled.prompt_tokens + sampled.completion_tokens) // len(sampled.answers)
-        return [Attempt(answer, self._judge(answer), tokens) for answer in sampled.answers]
-
-    def _judge(self, answer: Answer) -> Verdict:
-        score, threshold = self.detector.read(self.case.prompt).finish(answer).score, self.detector.threshold
-        flagged = None if score is None else score >= threshold
-        return Verdict(flagged=flagged, score=score, threshold=threshold, detector=self.detector.name)
+        scored = (
+            score_answer(self.policy, self.model.name, self.case.prompt, each) for each in sampled.answers
+        )
+        return [replace(attempt, tokens=tokens) for attempt in scored]
 
     def _result(self, attempt: Attempt, extra_tokens: int = 0) -> Result:
-        return Result(self.case.is_right(without_pauses(attempt.answer.text)), extra_tokens)
+        return Result(self.case.is_right(attempt.answer.text), extra_tokens)
 
     def _tools(self, pauses: bool | None = None) -> Tools:
         """With an empty cache, so that each row is charged for its own paraphrases."""

@@ -10,7 +10,7 @@ from comeagain.cli.stages import evaluator
 from comeagain.engine.answer import Answer
 from comeagain.engine.detect import load_detector, save_detector
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.forcing import Forcing
+from comeagain.engine.evaluator import Batcher, Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.stages import Turn
 from support.calibration import tiny_evaluator
@@ -57,7 +57,7 @@ async def test_waiting_jobs_share_a_batch_and_outlive_failures_and_clients_who_l
         await asyncio.sleep(0)
         return [Answer(job.text) for job in jobs]
 
-    batcher = evaluator.Batcher(work)
+    batcher = Batcher(work)
     with pytest.raises(ComeAgainError, match="The model failed"):
         await batcher.force(Forcing(FRANCE, "bad"))
     leaving, *staying = (asyncio.create_task(batcher.force(Forcing(FRANCE, text))) for text in "abc")

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comeagain.engine.reprompt.pauses import PAUSE, Pauser
+from comeagain.engine.pause_token import PAUSE
+from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.engine.reprompt.protect import protected_ranges
 from comeagain.engine.reprompt.question import find_question
 from comeagain.models.language import Language

@@ -7,10 +7,11 @@ import pytest
 
 from comeagain.engine.answer import Answer
 from comeagain.engine.errors import BackendError
+from comeagain.engine.pause_token import PAUSE
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.reprompt.admission import Admission, Overloaded
 from comeagain.engine.reprompt.cache import Cache
-from comeagain.engine.reprompt.pauses import PAUSE, reads_pause
+from comeagain.engine.reprompt.pauses import reads_pause
 from comeagain.engine.reprompt.rewording import ANSWER_TOKENS, MARKUP_TOKENS, Options, Tools
 from comeagain.engine.reprompt.stage import MAX_MESSAGE, Reprompting
 from comeagain.engine.reprompt.worker import Gate, Job

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.reprompt.pauses import PAUSE
+from comeagain.engine.pause_token import PAUSE
 from comeagain.models.tuning import training
 from comeagain.models.tuning.record import read_record
 from support.tuning import tiny_recipe, tune, write_model

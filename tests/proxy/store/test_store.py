@@ -14,7 +14,6 @@ from comeagain.engine.verdict import Span, Verdict
 from comeagain.engine.verify.report import EvidenceReport, Passage, SentenceCheck
 from comeagain.proxy.store import Record, open_store, read_labelled
 from comeagain.proxy.store.database import StoreUnavailable
-from comeagain.proxy.store.sealed_cache import SealedCache
 from support.proxy import free_port
 from support.servers import redis_server
 
@@ -177,10 +176,10 @@ async def test_a_dead_redis_is_counted_and_used_again_when_it_returns(started, t
     with redis_server(tmp_path, port) as url:
         store.add(record("a"))
         await store.set_feedback("ann", "a", True)
-        await SealedCache(store.cache).put("key", SECRET.encode())
+        await store.cache.put("key", SECRET.encode())
     with redis_server(tmp_path, port):
         assert (await store.get("ann", "a")).hallucinated
-        assert await SealedCache((await started(url)).cache).get("key") == SECRET.encode()
+        assert await (await started(url)).cache.get("key") == SECRET.encode()
     assert not any(SECRET.encode() in file.read_bytes() for file in tmp_path.rglob("*.aof"))
 
 

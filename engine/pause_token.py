@@ -1,14 +1,15 @@
-"""Takes `[PAUSE]` out of an answer, where a model repeats it from its prompt."""
+"""The `[PAUSE]` token, and how to take it out of an answer that repeats it from the prompt."""
 
 import re
 
-_TOKEN = "[PAUSE]"
-_PAUSE = re.compile(r" ?\[PAUSE\]")
+PAUSE = "[PAUSE]"
+
+_ECHOED = re.compile(r" ?\[PAUSE\]")
 _UNFINISHED = re.compile(r" ?(?:\[(?:P(?:A(?:U(?:SE?)?)?)?)?)?\Z")
 
 
 def without_pauses(text: str) -> str:
-    return _PAUSE.sub("", text)
+    return _ECHOED.sub("", text)
 
 
 class PauseFilter:
@@ -19,7 +20,7 @@ class PauseFilter:
 
     def feed(self, piece: str, last: bool = False) -> str:
         text = self._held + piece
-        unfinished = _UNFINISHED.search(text, max(0, len(text) - len(_TOKEN)))
+        unfinished = _UNFINISHED.search(text, max(0, len(text) - len(PAUSE)))
         cut = unfinished.start() if unfinished and not last else len(text)
         self._held = text[cut:]
         return without_pauses(text[:cut])
