@@ -1,6 +1,7 @@
 """The `comeagain` command."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -23,6 +24,9 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer can hold any character, and a terminal cannot always show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Importing only the command that was named keeps start-up quick.
     named = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:

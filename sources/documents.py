@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pypdf
 from pypdf.errors import FileNotDecryptedError
 
+from ..engine.encoding import NotText, decode_text
 from ..engine.verify.passages import cut
 from .markup import html_text, markdown_text
 
@@ -52,14 +53,10 @@ def _encodable(text: str) -> str:
 
 
 def _text(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise Unreadable("it is not text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return decode_text(path.read_bytes())
+    except NotText as problem:
+        raise Unreadable(f"it {problem}") from None
 
 
 def _pdf(path: Path, warn: Warn) -> list[Section]:
@@ -74,28 +71,40 @@ def _pdf(path: Path, warn: Warn) -> list[Section]:
     return [Section(text, f"page {number}") for number, text in enumerate(pages, 1)]
 
 
-def _json_lines(path: Path, warn: Warn) -> Iterator[Section]:
+def _json(path: Path, warn: Warn) -> Iterable[Section]:
+    """One value, an array of them, or one on each line, whichever the name says."""
+    text = _text(path)
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):
+        return _json_lines(text, warn)
+    if isinstance(whole, list):
+        return [_record(item, f"item {number}") for number, item in enumerate(whole, 1)]
+    return [_record(whole, "line 1")]
+
+
+def _json_lines(text: str, warn: Warn) -> Iterator[Section]:
     read, bad = 0, []
-    for number, line in enumerate(_text(path).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
-                yield _record(json.loads(line), number)
+                yield _record(json.loads(line), f"line {number}")
                 read += 1
         except (ValueError, RecursionError):
             bad.append(number)
     if bad and not read:
-        raise Unreadable("it does not hold one JSON value on each line")
+        raise Unreadable("it is neither JSON nor JSON Lines")
     if bad:
         warn(f"left out {len(bad)} of its lines as not JSON, the first being line {bad[0]}")
 
 
-def _record(record: Any, number: int) -> Section:
+def _record(record: Any, place: str) -> Section:
     """A record without a text field is evidence as a whole."""
     fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     whole = record if isinstance(record, str) else json.dumps(record, ensure_ascii=False)
     text = next((value for key in _TEXT_FIELDS if isinstance(value := fields.get(key), str)), whole)
     name = next((f" ({str(fields[key])[:200]})" for key in _NAME_FIELDS if fields.get(key)), "")
-    return Section(text, _encodable(f"line {number}{name}"), _encodable(str(fields.get("title") or "")))
+    return Section(text, _encodable(place + name), _encodable(str(fields.get("title") or "")))
 
 
 def _whole(visible: Callable[[str], str]) -> Callable[[Path, Warn], list[Section]]:
@@ -106,6 +115,6 @@ READERS = {
     **dict.fromkeys((".txt", ".text", ".rst"), _whole(str)),
     **dict.fromkeys((".md", ".markdown"), _whole(markdown_text)),
     **dict.fromkeys((".html", ".htm"), _whole(html_text)),
-    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
     ".pdf": _pdf,
 }

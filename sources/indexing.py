@@ -119,7 +119,7 @@ class Indexer:
 
 def _stamp(path: Path) -> _Stamp:
     if path.suffix.lower() not in READERS:
-        raise Unreadable("it is not text, Markdown, HTML, PDF or JSON Lines")
+        raise Unreadable("it is not text, Markdown, HTML, PDF or JSON")
     if not os.path.isfile(path):
         raise Unreadable("it is not a regular file that can be reached")
     status = path.stat()

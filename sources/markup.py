@@ -12,7 +12,7 @@ _PARAGRAPHS = word_set(
 )
 _BREAKS = {"br": "\n", "li": "\n", "tr": "\n", "dt": "\n", "dd": " ", "td": " ", "th": " "}
 
-_FRONT_MATTER = re.compile(r"\A---\r?\n.*?\n---\r?\n", re.S)
+_FRONT_MATTER = re.compile(r"\A---[ \t]*\n.*?\n---[ \t]*\n", re.S)
 _LINK = re.compile(r"!?\[([^\[\]\n]{0,500})\]\([^()\n]{0,2000}\)")
 _MARKS = re.compile(r"^ {0,3}(?:#{1,6} |> |```.*)|\*\*|`", re.M)
 

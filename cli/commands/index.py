@@ -20,7 +20,7 @@ def command(
     settings: Settings,
     documents: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of documents, or one file.")],
 ) -> None:
-    """Index text, Markdown, HTML, PDF and JSON Lines as evidence. Run it again to take in changes."""
+    """Index text, Markdown, HTML, PDF, JSON and JSON Lines as evidence. Run it again to take in changes."""
     require_index()
     from ...sources.indexing import Indexer
 

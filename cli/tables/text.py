@@ -1,11 +1,11 @@
 """The text of a file, however it was compressed and encoded."""
 
 import gzip
-import json
 import zlib
 from itertools import islice
 from pathlib import Path
 
+from ...engine.encoding import NotText, decode_text
 from ...engine.errors import ComeAgainError
 
 MAX_BYTES = 1 << 30
@@ -13,7 +13,10 @@ MAX_BYTES = 1 << 30
 
 
 def read_text(path: Path) -> str:
-    return _decode(_read(path), path)
+    try:
+        return decode_text(_read(path))
+    except NotText as problem:
+        raise ComeAgainError(f"{path} {problem}. Save it as CSV or JSON Lines, in UTF-8.") from None
 
 
 def _read(path: Path) -> bytes:
@@ -28,17 +31,3 @@ def _read(path: Path) -> bytes:
     if len(data) > MAX_BYTES:
         raise ComeAgainError(f"{path} holds more than {MAX_BYTES >> 20:,} MiB, which is the limit.")
     return data
-
-
-def _decode(data: bytes, path: Path) -> str:
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start]
-        if not before.isascii():
-            line = before.count(b"\n") + 1
-            raise ComeAgainError(f"{path}, line {line}: not valid text. Save the file as UTF-8.") from None
-        text = data.decode("cp1252", errors="replace")  # As Excel saves CSV on Windows.
-    if "\0" in text[:4096]:
-        raise ComeAgainError(f"{path} is not a text file. Save it as CSV or JSON Lines, in UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

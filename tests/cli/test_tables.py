@@ -63,7 +63,7 @@ def test_a_list_of_prompts_may_hold_commas_and_a_tab_file_bare_quotes(read):
         ("a.csv", b'q,a\n"x\ny",1\n1,2,3\n', "line 4: 3 cells under 2 headers"),
         ("a.csv", b'q,a\n1,2\n"open,2\n3,4\n', "line 3: not valid CSV"),
         ("a.csv", b"q,Q\n1,2\n", 'line 1: there are two columns named "q"'),
-        ("a.csv", "q,a\né,1\n".encode() + b"\xff", "line 3: not valid text"),
+        ("a.csv", "q,a\né,1\n".encode() + b"\xff", "not valid text from line 3"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00", "not a text file"),
         ("a.jsonl", b'{"q": 1}\n{"q": 2\n{"q": 3}\n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"q": 1}\n\n7\n', "line 3: expected an object"),

@@ -32,7 +32,7 @@ def library(tmp_path):
 def test_each_format_is_found_with_its_place(library):
     library.update(
         a_txt="Otters float.",
-        b_md="---\ndraft: yes\n---\n# Birds\n\n**Herons** [wade](https://example.org).",
+        b_md="--- \ndraft: yes\n--- \n# Birds\n\n**Herons** [wade](https://example.org).",
         c_HTML="<style>p{}</style><p>Badgers\n dig &amp; sleep.</p><script>hide()</script>",
         d_pdf=pdf("Cover", "Moles tunnel."),
         e_jsonl='{"Text": "Foxes hunt.", "id": 7}\n\n{"animal": "Stoat", "legs": 4}\n',
@@ -52,6 +52,21 @@ def test_each_format_is_found_with_its_place(library):
 def test_text_reads_the_same_however_it_was_saved(library, encoding):
     library.update(a_txt="The café opens at nine.\r\nIt costs €5.".encode(encoding))
     assert library.find("cafe") == [("a.txt", "The café opens at nine.\nIt costs €5.")]
+
+
+def test_a_json_array_is_read_by_item_whatever_its_name(library):
+    library.update(
+        a_json='[\n {"text": "Otters float."},\n "Herons wade."\n]', b_jsonl='[{"text": "Moles dig."}]'
+    )
+    assert [library.find(word) for word in ("heron", "mole")] == [
+        [("a.json, item 2", "Herons wade.")],
+        [("b.jsonl, item 1", "Moles dig.")],
+    ]
+
+
+def test_damaged_utf8_is_named_rather_than_read_as_another_encoding(library):
+    library.update(a_txt="The café opens.\n".encode() + b"\xff")
+    assert library.warnings == ["Skipped a.txt: it is not valid text from line 2 on."]
 
 
 def test_unreadable_files_are_named_and_the_rest_are_indexed(library):
