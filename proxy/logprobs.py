@@ -10,6 +10,8 @@ from ..engine.draft import Draft
 from . import codec
 from .codec import Json
 
+_OPENING = 256
+
 
 class Entries(msgspec.Struct):
     """msgspec remembers how to convert to a struct, but works out `list[Token]` anew on each call."""
@@ -36,8 +38,11 @@ def decode_without_logprobs(data: bytes) -> Json:
     except (ValueError, RecursionError):
         return codec.decode_reply(data)
     rest, position = [], 0
-    for span in map(bytes, spans):
-        start = data.index(span, position)
+    for span in map(memoryview, spans):
+        # A span does not know its offset. Searching for all of it would cost as much as decoding it.
+        start = data.index(span[:_OPENING], position)
+        if not data.startswith(span, start):
+            return codec.decode_reply(data)
         rest.append(data[position:start])
         position = start + len(span)
     reply = codec.decode_reply(b"null".join((*rest, data[position:])))

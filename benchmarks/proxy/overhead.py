@@ -9,6 +9,7 @@ import json
 import resource
 import statistics
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,9 @@ async def measure_scale(server: Server) -> dict[str, float]:
     await streams
 
     async def ratio(small: dict[str, Any], large: dict[str, Any]) -> float:
-        """Of the fastest runs, taken in turns, since a shared machine's speed drifts."""
-        times = [min((await run_load(server.port, body, 1, 0.8)).latencies) for body in (small, large) * 3]
-        return min(times[1::2]) / min(times[::2])
+        """Of the median times. The sizes take turns, since a shared machine's speed drifts."""
+        turns = [(await run_load(server.port, body, 1, 0.4)).latencies for body in (small, large) * 10]
+        return statistics.median(chain(*turns[1::2])) / statistics.median(chain(*turns[::2]))
 
     def prompt_of(size: int) -> dict[str, Any]:
         words = " ".join(f"The tower number {number} stands in Paris." for number in range(size // 36))
