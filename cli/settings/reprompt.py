@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from ...engine.reprompt.paraphrase import FORMS
+from ...engine.reprompt.restate import FRAMES
 from ...engine.reprompt.rewording import Options
 from .group import Group
 
@@ -14,6 +15,8 @@ class RepromptSettings(Group):
     """Rewrites at once in each worker; other prompts go as written. 8, or 2 on the embedded backend."""
     reprompt_retries: int = Field(default=Options.retries, ge=1, le=len(FORMS))
     """In mode on-flag, how many of the best paraphrases to ask."""
+    restatements: int = Field(default=Options.restatements, ge=0, le=len(FRAMES))
+    """In mode on-flag, how many times to also ask the question letter for letter, inside other words."""
     paraphrases: int = Field(default=Options.paraphrases, ge=0, le=len(FORMS))
     """How many paraphrases to write. With 0, prompts only get pauses."""
     paraphrase_model: str | None = None

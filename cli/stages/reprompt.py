@@ -59,6 +59,7 @@ def build_tools(settings: Settings, work: Work, shared_cache: SharedCache | None
         attribution_seconds=settings.attribution_seconds,
         paraphrases=settings.paraphrases,
         paraphrase_model=settings.paraphrase_model,
+        restatements=settings.restatements,
         retries=settings.reprompt_retries,
         concurrency=settings.reprompt_concurrency or usual_concurrency,
     )

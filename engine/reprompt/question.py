@@ -44,6 +44,15 @@ def find_question(message: str) -> Question | None:
     return None
 
 
+def whole_as_question(message: str) -> Question | None:
+    """A one-line message that asks something, though none of its sentences may be paraphrased."""
+    text = message.strip()
+    if len(text) > MAX_CHARACTERS or "\n" in text or not is_english(text) or is_about_wording(text):
+        return None
+    asks = text.rstrip("\"'”’").endswith("?") or QUESTION_WORD.search(text)
+    return Question(*message.partition(text)) if asks else None
+
+
 def _places(prose: str) -> list[Range]:
     """Where people put their question: at the end, or else at the start."""
     ranges = sentences(prose)

@@ -24,6 +24,8 @@ class Candidate(Struct, kw_only=True):
     text: str | None
     """Null where it was not stored."""
     original: bool = False
+    restated: bool = False
+    """It holds the question letter for letter, so no gate judged it."""
     chosen: bool = False
     rejected: Rejection | None = None
     entailment: float | None = None
@@ -51,7 +53,7 @@ class RepromptReport(Struct, kw_only=True):
     methods: list[Method] = []
     """The attribution methods that fitted in the time."""
     candidates: list[Candidate] = []
-    """The original question first, then its paraphrases."""
+    """The original question first, then its paraphrases and restatements."""
 
     def after(self, earlier: Self) -> Self:
         """A copy that also counts what an earlier try spent."""

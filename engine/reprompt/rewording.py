@@ -1,4 +1,4 @@
-"""The steps of reprompting for one request: paraphrase, gate, rank, pause."""
+"""The steps of reprompting for one request: paraphrase, gate, rank, restate, pause."""
 
 import asyncio
 import time
@@ -11,8 +11,9 @@ from ..stages import Model, Turn
 from .cache import Cache
 from .paraphrase import FORMS, paraphrase
 from .pauses import Paused
-from .question import Question, find_question
+from .question import Question, find_question, whole_as_question
 from .report import Candidate, RepromptReport
+from .restate import FRAMES, restate
 from .worker import Gate, Job, Pause, Score, Scored, Work
 
 PARAPHRASING_SHARE = 0.75
@@ -31,6 +32,7 @@ class Options:
     paraphrases: int = len(FORMS)
     paraphrase_model: str | None = None
     retries: int = len(FORMS)
+    restatements: int = len(FRAMES)
     concurrency: int = 8
 
 
@@ -68,6 +70,16 @@ class Rewording:
                 await cache.put(key, candidates)
         self.report.candidates = [Candidate(text=question, original=True), *candidates]
         return [candidate for candidate in self.report.candidates if not candidate.rejected]
+
+    def restatements(self) -> list[Candidate]:
+        """Follows `wordings`, which finds the question."""
+        self._question = self._question or whole_as_question(self.message)
+        if self._question is None or not self._tools.options.restatements:
+            return []
+        restated = restate(self._question.text, self._tools.options.restatements)
+        earlier = self.report.candidates or [Candidate(text=self._question.text, original=True)]
+        self.report.candidates = [*earlier, *restated]
+        return restated
 
     async def rank(self, wordings: list[Candidate]) -> list[Candidate]:
         """Best comprehension first. The order is stable, so the original wins ties."""

@@ -74,7 +74,7 @@ class Reprompting:
         if wordings:
             wordings[0].chosen = True
         if prompt.text == run.message:
-            report.reason = _why_unchanged(wordings, "original_best")
+            report.reason = "original_best" if len(wordings) > 1 else _why_unchanged(wordings)
         else:
             report.applied, report.prompt, report.pauses = True, prompt.text, prompt.pauses
         return prompt
@@ -86,24 +86,24 @@ class Reprompting:
             if len(wordings[1:]) > options.retries:
                 wordings = await run.rank(wordings)
             paraphrases = [wording for wording in wordings if not wording.original][: options.retries]
-            prompts = [await run.prompt(paraphrase) for paraphrase in paraphrases]
+            others = [*paraphrases, *run.restatements()]
+            prompts = [await run.prompt(other) for other in others]
         report.extra_calls += len(prompts)
         retries = await finished([ask(prompt.text) for prompt in prompts], options.deadline)
         report.extra_tokens += sum(retry.tokens for retry in retries if retry)
         index, best = lowest_risk(flagged, retries)
         for original in report.candidates[:1]:
             original.risk, original.chosen = flagged.verdict.score, index is None
-        for paraphrase, retry in zip(paraphrases, retries, strict=True):
-            paraphrase.risk = retry.verdict.score if retry else None
+        for other, retry in zip(others, retries, strict=True):
+            other.risk = retry.verdict.score if retry else None
         if index is None:
-            report.reason = _why_unchanged(wordings, "no_better_answer")
+            report.reason = "no_better_answer" if others else _why_unchanged(wordings)
         else:
-            paraphrases[index].chosen = True
+            others[index].chosen = True
             report.applied, (report.prompt, report.pauses) = True, prompts[index]
         return best
 
 
-def _why_unchanged(wordings: Sequence[Candidate], after_comparing: str) -> str:
-    if not wordings:
-        return "no_question"
-    return after_comparing if len(wordings) > 1 else "no_paraphrase"
+def _why_unchanged(wordings: Sequence[Candidate]) -> str:
+    """When there was no other wording to compare with."""
+    return "no_paraphrase" if wordings else "no_question"

@@ -38,6 +38,7 @@ function candidate(wording, methods) {
     quiet(
       wording.chosen && badge("chosen"),
       wording.original && badge("original"),
+      wording.restated && badge("restated"),
       wording.rejected && badge(wording.rejected),
       measures.join(" · "),
     ),

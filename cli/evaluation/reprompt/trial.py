@@ -74,7 +74,7 @@ class Trial:
         first = await self._ask(self.case.prompt.question)
         if not first.verdict.flagged:
             return self._result(first)
-        samples = self.tools.options.paraphrases + USUAL_RETRIES
+        samples = self.tools.options.paraphrases + USUAL_RETRIES + self.tools.options.restatements
         retries = await self._sample(self.case.prompt.question, n=samples, temperature=RESAMPLING_TEMPERATURE)
         return self._result(lowest_risk(first, retries)[1], sum(retry.tokens for retry in retries))
 

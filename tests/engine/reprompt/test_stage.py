@@ -63,8 +63,10 @@ async def fail(_):
     raise BackendError("Down.")
 
 
-def stage(shared=None, work=work, **options):
-    return Reprompting(Tools(work, reads_pause, Options(**options), Cache(shared=shared)))
+def stage(shared=None, work=work, restatements=0, **options):
+    return Reprompting(
+        Tools(work, reads_pause, Options(restatements=restatements, **options), Cache(shared=shared))
+    )
 
 
 def turn(message=QUESTION, owner="", **model):
@@ -238,3 +240,34 @@ async def test_on_flag_asks_only_the_best_paraphrases():
     _, report = await stage(retries=2).retry(turn(), attempt(0.9), ask)
     ranked = sorted(report.candidates[1:], key=lambda candidate: -(candidate.comprehension or 0))
     assert ask.questions == [candidate.text for candidate in ranked[:2]]
+
+
+async def test_on_flag_restates_a_question_that_has_no_faithful_paraphrase():
+    before, question = "Rome is old.\n", "Which river {flows} through Rome?"
+    ask = asking(attempt(0.9), attempt(0.05, "The Tiber."), attempt(0.8))
+    best, report = await stage(restatements=3).retry(turn(before + question), attempt(0.9), ask)
+    assert len(set(ask.questions)) == 3
+    assert all(asked.startswith(before) and question in asked for asked in ask.questions)
+    assert (best.answer.text, report.prompt, report.extra_calls) == ("The Tiber.", ask.questions[1], 5 + 3)
+    assert [(c.risk, c.chosen) for c in report.candidates if c.restated] == [
+        (0.9, False),
+        (0.05, True),
+        (0.8, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("message", "asked"),
+    [
+        ("Complete the sequence: Johnson, Nixon, Ford?", 3),
+        ("In which county is Wentworth", 3),
+        ("Translate this: who is he?", 0),
+        ("¿Cuál es la capital de Perú?", 0),
+        ("List three rivers.", 0),
+    ],
+)
+async def test_a_one_line_question_is_restated_even_where_it_cannot_be_paraphrased(message, asked):
+    ask = asking(*[attempt(0.95)] * 3)
+    _, report = await stage(restatements=3).retry(turn(message), attempt(0.9), ask)
+    assert (len(ask.questions), report.reason) == (asked, "no_better_answer" if asked else "no_question")
+    assert [c.text for c in report.candidates if c.original] == [message][:asked]
