@@ -31,13 +31,13 @@ class Plan(NamedTuple):
 
 
 PLANS = (
-    *(Plan(points, points, True) for points in (32, 16, 8, 6, 4, 3, 2)),
-    Plan(2, 0, True),
+    *(Plan(points, points, True) for points in (32, 16, 8, 6, 4, 3, 2, 1)),
     Plan(1, 0, True),
+    Plan(0, 0, True),
     Plan(2, 2, False),
-    *(Plan(points, 0, False) for points in (3, 2, 1)),
+    *(Plan(0, points, False) for points in (2, 1)),
 )
-"""Best first."""
+"""Nearest to 50 steps of each method first. SIG is exact, and at few points IG is the noisiest."""
 
 
 class Attributor:
@@ -53,7 +53,7 @@ class Attributor:
         reader.check()
         attributor = cls(reader)
         # The first backward pass is slow, and no request should pay for it.
-        attributor.weigh(SAMPLES[:1], reader.read(SAMPLES[:1]), Plan(1, 0, False))
+        attributor.weigh(SAMPLES[:1], reader.read(SAMPLES[:1]), Plan(0, 1, False))
         return attributor
 
     def __call__(self, texts: Sequence[str], seconds: float) -> Attribution:
