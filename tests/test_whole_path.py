@@ -12,28 +12,25 @@ QUESTIONS = [
     "By whom was the novel about a captain in pursuit of a white whale written?",
     "In which city of Italy can the tower that leans to one side be found?",
     "What is the name of the river that flows through the city of Cairo?",
+    "Which ocean lies to the east of Africa?",
+    "Who painted the ceiling of a chapel in Rome?",
+    "Which planet is known for the rings around it?",
+    "Which country won the final of the tournament in 1998?",
+    "Who wrote a play about a prince of Denmark?",
+    "Which gas do plants take from the air?",
 ]
+"""The original wording may win, so there are enough for some paraphrase to."""
+FLAGS = "--reprompt always --reprompt-deadline 240 --attribution-seconds 8 --detector four-feature"
 
 
 def test_a_prompt_is_paraphrased_and_paused_and_its_answer_scored(vllm_url):
     def tokens(text):
-        return httpx.post(f"{vllm_url}/tokenize", json={"prompt": text, "return_token_strs": True}).json()[
-            "token_strs"
-        ]
+        reply = httpx.post(f"{vllm_url}/tokenize", json={"prompt": text, "return_token_strs": True})
+        return reply.json()["token_strs"]
 
     model = httpx.get(f"{vllm_url}/v1/models").json()["data"][0]["id"]
-    flags = (
-        "--upstream",
-        vllm_url,
-        "--reprompt",
-        "always",
-        "--reprompt-deadline",
-        240,
-        "--detector",
-        "four-feature",
-    )
-    with serve_process(*flags) as proxy:
-        for asked, question in enumerate(QUESTIONS * 2, 1):
+    with serve_process("--upstream", vllm_url, *FLAGS.split()) as proxy:
+        for asked, question in enumerate(QUESTIONS, 1):
             messages = [{"role": "user", "content": question}]
             completion = proxy.sdk.chat.completions.create(
                 model=model, messages=messages, temperature=0, max_tokens=24

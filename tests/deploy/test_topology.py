@@ -21,7 +21,8 @@ class Load:
         self.model = replicas[0].get("/v1/models").json()["data"][0]["id"]
         self.accepted = []
         self.answered = []
-        self.sent = count()
+        self.sent = []
+        self._years = count(1800)
         self.over = threading.Event()
 
     def client(self, number):
@@ -31,7 +32,8 @@ class Load:
                 self._ask(rotation[(number + turn) % len(rotation)], length=4 + number)
 
     def _ask(self, replica, length):
-        messages = [{"role": "user", "content": f"What happened in the year {1800 + next(self.sent)}?"}]
+        self.sent.append(replica)
+        messages = [{"role": "user", "content": f"What happened in the year {next(self._years)}?"}]
         body = {
             "model": self.model,
             "messages": messages,
@@ -65,6 +67,7 @@ def test_stopping_a_replica_under_load_loses_no_request_and_no_verdict(vllm_url,
         try:
             wait_until(lambda: len(load.answered) >= 2 * CLIENTS and load.open_on(leaving) >= 3, 300)
             load.in_rotation, interrupted = [staying], load.open_on(leaving)
+            wait_until(lambda: load.sent.count(leaving) == load.accepted.count(leaving))
             leaving.process.terminate()
             leaving.process.wait(130)
         finally:
@@ -72,7 +75,7 @@ def test_stopping_a_replica_under_load_loses_no_request_and_no_verdict(vllm_url,
         for client in clients:
             client.result()
 
-        assert len(load.answered) == next(load.sent)
+        assert len(load.answered) == len(load.sent)
         for _, last in load.answered:
             stored = staying.get(f"/v1/hallucination/{last['id']}").json()["hallucination"]
             assert stored["score"] == last["hallucination"]["score"]

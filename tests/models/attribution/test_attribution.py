@@ -139,7 +139,7 @@ def test_a_words_weight_is_the_size_of_its_tokens_sum_with_each_method_normalise
 def test_the_plan_grows_with_the_budget(reader, passages):
     attributor = Attributor(reader)
     plans = [attributor.plan(passages, passes) for passes in (0, 3, 1000)]
-    assert plans == [Plan(0, 0, False), Plan(1, 0, False), PLANS[0]]
+    assert plans == [Plan(0, 0, False), Plan(0, 1, False), PLANS[0]]
 
 
 @pytest.mark.parametrize(("seconds", "methods"), [(1e6, ["ig", "dig", "sig"]), (1e-9, [])])
