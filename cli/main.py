@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,9 +12,25 @@ from ..engine.errors import ComeAgainError
 COMMANDS = ("serve", "ask", "rewrite", "score", "calibrate", "tune", "eval", "index", "doctor")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"comeagain {version('comeagain')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """An OpenAI-compatible proxy that flags hallucinations."""
+
+
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="An OpenAI-compatible proxy that flags hallucinations.")(lambda: None)
+    app.callback()(_root)
     for name in names:
         command = importlib.import_module(f".commands.{name}", __package__).command
         if isinstance(command, typer.Typer):

@@ -73,6 +73,7 @@ class Summary:
             self.labelled.explain(f"{len(items):,} answers, of which {wrong / len(items):.0%} are wrong."),
             _SOURCES[self.labelled.labelling],
             self._threshold_note(),
+            *self._caution(),
             self._comparison(),
         ]
 
@@ -107,6 +108,18 @@ class Summary:
             f"--max-missed sets it with a promise. Figures are {FOLDS}-fold cross-validated. "
             "Intervals are 95%."
         )
+
+    def _caution(self) -> list[str]:
+        if self.promise is None:
+            return []
+        count = self.labels.count(self.promise.concerns_wrong)
+        if count >= 2 * self.promise.answers_needed:
+            return []
+        kind = "wrong" if self.promise.concerns_wrong else "right"
+        return [
+            f"With only {count} {kind} answers held out, the threshold has to be far more cautious than the "
+            f"promise asks. Add rows with {kind} answers to ease it."
+        ]
 
     def _comparison(self) -> str:
         old, new = self.detectors

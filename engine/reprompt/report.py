@@ -57,8 +57,12 @@ class RepromptReport(Struct, kw_only=True):
 
     def after(self, earlier: Self) -> Self:
         """A copy that also counts what an earlier try spent."""
-        calls, tokens = self.extra_calls + earlier.extra_calls, self.extra_tokens + earlier.extra_tokens
-        return structs.replace(self, extra_calls=calls, extra_tokens=tokens)
+        return structs.replace(
+            self,
+            extra_calls=self.extra_calls + earlier.extra_calls,
+            extra_tokens=self.extra_tokens + earlier.extra_tokens,
+            seconds=round(self.seconds + earlier.seconds, 3),
+        )
 
     def without_text(self) -> Self:
         """A copy that is safe to store: it holds none of the user's words."""

@@ -57,6 +57,7 @@ class EvidenceVerifier:
     async def repair(self, turn: Turn, flagged: Attempt, ask: Ask) -> tuple[Attempt, RepromptReport]:
         if not turn.prompt.messages or turn.prompt.messages[-1].role != "user":
             return flagged, RepromptReport(reason="no_question")
+        began = time.perf_counter()
         try:
             passages = await self._quotable(turn)
         except TimeoutError:
@@ -65,7 +66,8 @@ class EvidenceVerifier:
             return flagged, RepromptReport(reason="no_evidence")
         question = quoting(passages, turn.prompt.question)
         attempt = await ask(question, [passage.text for passage in passages])
-        report = RepromptReport(extra_calls=1, extra_tokens=attempt.tokens if attempt else 0)
+        tokens, seconds = attempt.tokens if attempt else 0, round(time.perf_counter() - began, 3)
+        report = RepromptReport(extra_calls=1, extra_tokens=tokens, seconds=seconds)
         if attempt is None or not checks_better(attempt.verdict, flagged.verdict):
             return flagged, structs.replace(report, reason="no_better_answer" if attempt else "backend_error")
         attempt.verdict = cite(attempt.verdict, passages, len(turn.prompt.context))

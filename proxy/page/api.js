@@ -6,14 +6,18 @@ const KEY = "comeagain-key";
 
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
 
+export function askForKey() {
+  byId("key-form").hidden = false;
+  byId("key").focus();
+}
+
 async function call(path, body, signal) {
   const key = sessionStorage.getItem(KEY);
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
   if (response.ok) return response;
   if (response.status === 401) {
-    byId("key-form").hidden = false;
-    byId("key").focus();
+    askForKey();
     throw new Error(key ? "That key was refused." : "");
   }
   const { error } = await response.json().catch(() => ({}));

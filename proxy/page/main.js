@@ -1,4 +1,4 @@
-import { attempt, setKey } from "./api.js";
+import { askForKey, attempt, setKey } from "./api.js";
 import { loadModels } from "./ask.js";
 import { byId } from "./dom.js";
 import { loadRecent } from "./recent.js";
@@ -22,5 +22,6 @@ byId("key-form").onsubmit = (event) => {
   show();
 };
 
+byId("change-key").onclick = askForKey;
 addEventListener("hashchange", show);
 show();

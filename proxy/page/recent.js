@@ -4,6 +4,8 @@ import { attempt, json } from "./api.js";
 import { badge, byId, counted, decimal, element, fill, quiet } from "./dom.js";
 import { outcome, verdictCards } from "./verdict.js";
 
+const NOTHING = "Nothing under this key yet. Ask a question, or use the key that your client sends.";
+
 const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { timeStyle: "short" });
 const share = ({ flagged, clear }) => flagged / (flagged + clear || 1);
 const percent = (counts) => (counts.flagged + counts.clear ? `${Math.round(100 * share(counts))}%` : "–");
@@ -15,7 +17,7 @@ export async function loadRecent() {
     json("v1/hallucination/recent"),
   ]);
   fill(byId("rate"), chart(rate.data));
-  fill(byId("verdicts"), recent.data.length ? recent.data.map(row) : quiet("Nothing yet. Ask a question."));
+  fill(byId("verdicts"), recent.data.length ? recent.data.map(row) : quiet(NOTHING));
 }
 
 function chart(buckets) {

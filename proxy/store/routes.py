@@ -88,7 +88,7 @@ def _number(request: Request, name: str, default: int, most: int) -> int:
 
 def _shown(record: Record | None) -> dict[str, Any]:
     if record is None:
-        message = "There is no verdict with this id for this API key. It may have expired."
+        message = "No verdict has this id under this API key. It may have expired, or be under another key."
         raise ApiError(404, message, code="verdict_not_found")
     return {
         "id": record.id,

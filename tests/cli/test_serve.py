@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import subprocess
+from importlib.metadata import version
 from threading import Event
 
 import psutil
@@ -39,6 +40,10 @@ def test_what_stops_a_start_is_one_clear_message(backend):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_message(run(*serve, taken.getsockname()[1]), "already in use")
     assert_one_message(run("ask", "Hi", "--upstream", f"http://127.0.0.1:{free_port()}"), "Is it running at")
+
+
+def test_the_version_is_printed():
+    assert run("--version").stdout == f"comeagain {version('comeagain')}\n"
 
 
 def test_the_proxy_starts_before_its_backend_and_says_so():

@@ -95,6 +95,11 @@ def test_the_promised_rate_holds_on_new_answers(calibrate, on_new_answers, flag,
     assert 0 < rate(*on_new_answers(), load_detector("detector.json").threshold) <= 0.1
 
 
+def test_a_promise_on_few_answers_says_that_it_is_cautious(calibrate):
+    assert "Add rows with right answers" in calibrate(recorded_answers(150), "--max-false-alarms", 0.1)
+    assert "Add rows" not in calibrate(recorded_answers(600), "--max-false-alarms", 0.1)
+
+
 def test_the_report_stands_alone_and_keeps_names_as_text(calibrate, tmp_path):
     calibrate(recorded_answers(60, model="<script>x</script>"), "--output", "out/mine.json")
     report = (tmp_path / "out/mine.html").read_text(encoding="utf-8")

@@ -148,6 +148,16 @@ def test_it_asks_for_a_key_when_the_api_needs_one(page, backend):
         expect(page.get_by_role("meter")).to_be_visible()
 
 
+def test_a_clients_verdicts_show_under_its_key_even_where_none_is_needed(page, proxy):
+    proxy.sdk.chat.completions.create(model="any", messages=[{"role": "user", "content": "Who built it?"}])
+    page.goto(f"{proxy.url}/#recent")
+    expect(page.locator("#verdicts")).to_contain_text("Nothing under this key")
+    page.get_by_role("button", name="Change key").click()
+    page.get_by_label("API key").fill(proxy.sdk.api_key)
+    page.keyboard.press("Enter")
+    expect(page.locator(".topic")).to_have_text("Who built it?")
+
+
 def test_it_can_be_turned_off(backend):
     with serving(Settings(upstream=backend.url, store="off", page=False)) as proxy:
         assert [proxy.get(path).status_code for path in ("/", "/page/main.js")] == [404, 404]
