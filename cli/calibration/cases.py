@@ -45,6 +45,12 @@ class Case(Struct):
     def has_truth(self) -> bool:
         return self.question.wrong is not None or self.question.gold is not None
 
+    @property
+    def graded(self) -> Recording:
+        """By the table as it is now, which may have been corrected since the answer was recorded."""
+        assert self.recorded is not None
+        return structs.replace(self.recorded, gold=self.question.gold, wrong=self.question.wrong)
+
 
 def read_cases(source: str | Path, limit: int | None = None, asking: Asking | None = None) -> list[Case]:
     records = read_records(source, limit)

@@ -1,15 +1,13 @@
 """Turns a table's rows into labelled answers, asking the model for whatever the table lacks."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from msgspec import structs
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from ...engine.answer import Answer
 from ...engine.detect import TokenDetector
@@ -17,14 +15,12 @@ from ...engine.errors import ComeAgainError
 from ...engine.evaluator import Batcher, Forcing
 from ...engine.stages import Model
 from ..connect import served_model
-from ..recordings import Question, Recording, record_each
 from ..settings import Settings
 from ..stages import evaluator
 from . import agreement
+from .answering import Answering
 from .cases import Case, digest
 from .items import MIN_ROWS, Item, Labelled, Labelling
-
-Respond = Callable[[Case], Awaitable[Answer]]
 
 
 @dataclass
@@ -47,8 +43,12 @@ class Collector:
             labels = await self._disagreements(model, cases) if model and unlabelled else None
         if self.settings.evaluator:
             cases = await self._evaluated(evaluator.full_name(self.settings.evaluator), cases)
-        self._read(cases, labels or list(map(_truth, cases)), labelled)
+        self._read(cases, labels or [float(bool(case.graded.is_wrong)) for case in cases], labelled)
         return labelled
+
+    @property
+    def _answering(self) -> Answering:
+        return Answering(self.cache, self.concurrency)
 
     def _needs_backend(self, case: Case) -> bool:
         return case.text is None if self.settings.evaluator else case.recorded is None
@@ -56,18 +56,13 @@ class Collector:
     async def _answered(self, model: Model, cases: Sequence[Case]) -> list[Case]:
         alternatives = None if self.settings.evaluator else self.detector.alternatives
 
-        async def respond(case: Case) -> Answer:
-            if case.text is None:
-                return await _sample(model, alternatives, case)
-            return await model.force(case.question.prompt, case.text, max(1, self.detector.alternatives))
-
         lacking = [case for case in cases if self._needs_backend(case)]
-        answered = iter(await self._each("Answering", model.name, alternatives, lacking, respond))
+        answered = iter(await self._answering.by_model("Answering", model, alternatives, lacking))
         return [next(answered) if self._needs_backend(case) else case for case in cases]
 
     async def _disagreements(self, model: Model, cases: Sequence[Case]) -> list[float]:
         again = [_asked_again(case, number) for case in cases for number in range(self.samples)]
-        sampled = await self._each("Sampling", model.name, None, again, partial(_sample, model, None))
+        sampled = await self._answering.by_model("Sampling", model, None, again)
         texts = iter(case.text or "" for case in sampled)
         return [
             agreement.disagreement(
@@ -83,36 +78,7 @@ class Collector:
         async def respond(case: Case) -> Answer:
             return await batcher.force(Forcing(case.question.prompt, case.text or "", alternatives))
 
-        return await self._each("Evaluating", name, alternatives, cases, respond)
-
-    async def _each(
-        self, title: str, model: str, alternatives: int | None, cases: Sequence[Case], respond: Respond
-    ) -> list[Case]:
-        keys = [digest(title, model, alternatives, case.question.id, case.text) for case in cases]
-        by_key = dict(zip(keys, cases, strict=True))
-
-        async def ask(question: Question) -> Recording:
-            try:
-                return Recording.of(question, model, await respond(by_key[question.id]))
-            except ComeAgainError as error:
-                raise ComeAgainError(
-                    f"{by_key[question.id].where}: {error}\n"
-                    f"The answers so far are in {self.cache}. Run the command again to go on."
-                ) from None
-
-        questions = [structs.replace(case.question, id=key) for key, case in by_key.items()]
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), disable=not cases) as progress:
-            task = progress.add_task(title, total=len(questions))
-            done = await record_each(
-                ask, questions, self.cache, self.concurrency, lambda _: progress.advance(task)
-            )
-            progress.update(task, completed=len(questions))
-        found = {recording.id: recording for recording in done}
-        return [
-            structs.replace(case, text=found[key].text, recorded=found[key])
-            for key, case in zip(keys, cases, strict=True)
-        ]
+        return await self._answering.each("Evaluating", name, alternatives, cases, respond)
 
     def _read(self, cases: Sequence[Case], labels: Sequence[float], labelled: Labelled) -> None:
         """As the proxy would: what it leaves unscored is left out of the fit."""
@@ -155,21 +121,6 @@ def _usable(table: Sequence[Case], labelled: Labelled) -> list[Case]:
     return list(cases.values())
 
 
-def _truth(case: Case) -> float:
-    """By the table as it is now, which may have been corrected since the answer was recorded."""
-    assert case.recorded is not None
-    graded = structs.replace(case.recorded, gold=case.question.gold, wrong=case.question.wrong)
-    return float(bool(graded.is_wrong))
-
-
 def _asked_again(case: Case, number: int) -> Case:
     name = digest(case.question.id, agreement.TEMPERATURE, number)
     return Case(case.where, structs.replace(case.question, id=name, temperature=agreement.TEMPERATURE))
-
-
-async def _sample(model: Model, alternatives: int | None, case: Case) -> Answer:
-    asked = case.question
-    sampled = await model.sample(
-        asked.prompt, temperature=asked.temperature, max_tokens=asked.max_tokens, alternatives=alternatives
-    )
-    return sampled.answers[0]

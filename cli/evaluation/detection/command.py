@@ -7,22 +7,25 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import structs
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 from typer import Argument, Option
 
 from ....engine.detect import load_detector
 from ....engine.errors import ComeAgainError, require_extra
-from ...calibration.cases import Asking, Case, digest, read_cases
+from ...calibration.answering import Answering
+from ...calibration.cases import Asking, Case, read_cases
 from ...connect import served_model
 from ...outputs import check_writable
-from ...recordings import Question, Recording, read_recordings, record_each, record_one
+from ...recordings import Recording, read_recordings
 from ...settings import Settings
 from ...settings.flags import with_settings
 from ...tables import SOURCE_HELP
 
 if TYPE_CHECKING:
     from .comparison import Comparison
+
+
+ANSWERS = Path("eval.answers.jsonl")
 
 
 @with_settings("upstream", "upstream_key", "model", "detector", "threshold")
@@ -35,9 +38,9 @@ def command(
     system: Annotated[str | None, Option(help="The system message to ask with.")] = None,
     temperature: Annotated[float, Option(min=0, max=2, help="The temperature to ask at.")] = 0.0,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
-    answers: Annotated[Path, Option(help="Keeps the model's answers, so that a stopped run resumes.")] = Path(
-        "eval.answers.jsonl"
-    ),
+    answers: Annotated[
+        Path, Option(help="Keeps the model's answers, so that a stopped run resumes.")
+    ] = ANSWERS,
     fit_on: Annotated[
         list[Path] | None, Option(help="Recorded answers to fit the baselines on.", show_default="five-fold")
     ] = None,
@@ -66,26 +69,10 @@ def command(
 
 
 async def _answer(settings: Settings, cases: list[Case], path: Path, alternatives: int) -> list[Recording]:
-    """The model answers each question, or gives its probabilities for the answer that the table has."""
     async with served_model(settings) as model:
-        keys = [digest(model.name, case.question.id) for case in cases]
-        by_key = dict(zip(keys, cases, strict=True))
-
-        async def ask(question: Question) -> Recording:
-            if (text := by_key[question.id].text) is None:
-                return await record_one(model, alternatives, question)
-            return Recording.of(question, model.name, await model.force(question.prompt, text, alternatives))
-
-        questions = [structs.replace(case.question, id=key) for key, case in by_key.items()]
-        with Progress(console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task("Answering", total=len(questions))
-            done = await record_each(ask, questions, path, on_answer=lambda _: progress.advance(task))
-    found = {recording.id: recording for recording in done}
-    # The table's labels may have been corrected since an answer was recorded.
-    return [
-        structs.replace(found[key], gold=case.question.gold, wrong=case.question.wrong)
-        for key, case in zip(keys, cases, strict=True)
-    ]
+        return [
+            case.graded for case in await Answering(path).by_model("Answering", model, alternatives, cases)
+        ]
 
 
 def _print_json(comparison: "Comparison") -> None:
