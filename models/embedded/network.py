@@ -51,7 +51,7 @@ class Network:
         self._model = model
         expected = model(torch.tensor([PROBE], device=self._device)).logits[0, -1]
         model.set_attn_implementation(ATTENTION)
-        if self._device.type == "cpu" and self._dtype == torch.bfloat16:
+        if self._device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             pack_linears(model)
         self._check_against(expected)
 
