@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
 import typer
-from choosing import STEPS, Words, batched, pick, scores, select
+from choosing import FIXED_PLANS, Words, batched, pick, planned, scores, select
 
 from comeagain.cli.connect import served_model
 from comeagain.cli.evaluation.journal import Journal, KeptModel
@@ -19,7 +19,7 @@ from comeagain.cli.stages import reprompt
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.reprompt.rewording import Rewording
 from comeagain.engine.stages import Turn
-from comeagain.models.attribution.attributor import Attributor, Plan
+from comeagain.models.attribution.attributor import Attributor
 
 FEWEST_WORDINGS = 3
 """Between two there is next to nothing to choose."""
@@ -59,21 +59,17 @@ async def wordings_of(
 async def compare(settings: Settings, sets: Sequence[list[str]], journal: Journal) -> None:
     attributor, budget = Attributor.load(settings.attribution_model), settings.attribution_seconds
 
-    async def slowly(texts: list[str], steps: int) -> Words:
-        compute = partial(asyncio.to_thread, batched, attributor, texts, steps)
-        return await journal.once("reference", (texts, steps), Words, compute)
+    async def kept(weigh: Callable[..., Words], *arguments: object) -> Words:
+        compute = partial(asyncio.to_thread, weigh, attributor, *arguments)
+        return await journal.once(weigh.__name__, arguments, Words, compute)
 
     losses: dict[str, list[float]] = defaultdict(list)
     margins = []
     for texts in sets:
-        wanted = scores(texts, await slowly(texts, STEPS))
+        wanted = scores(texts, await kept(batched, texts))
         choice, methods, seconds = select(attributor, texts, budget)
-        unweighted = attributor.weigh(texts, attributor.reader.read(texts), Plan(0, 0, False)).words
-        choices = {
-            f"The default budget, {budget:g} s": choice,
-            f"{STEPS - 2} steps in place of {STEPS}": pick(texts, await slowly(texts, STEPS - 2)),
-            "No attribution: words weigh the same": pick(texts, unweighted),
-        }
+        choices = {name: pick(texts, await kept(planned, texts, plan)) for name, plan in FIXED_PLANS.items()}
+        choices[f"The default budget, {budget:g} s"] = choice
         for name, index in choices.items():
             losses[name].append(max(wanted) - wanted[index])
         margins.append(max(wanted) - sorted(wanted)[-2])

@@ -13,7 +13,7 @@ from statistics import median
 import torch
 import transformers
 import typer
-from choosing import batched, plain_loop, scores, select
+from choosing import FIXED_PLANS, batched, plain_loop, planned, scores, select
 
 from comeagain.cli.connect import served_model
 from comeagain.cli.settings import Settings
@@ -75,20 +75,22 @@ async def time_rewrites(settings: Settings) -> None:
 def captum() -> None:
     attributor = Attributor.load(SETTINGS.attribution_model)
     model = load_for_inference(transformers.AutoModelForCausalLM, SETTINGS.attribution_model, torch.float32)
-    choice, methods, seconds = select(attributor, SHORT, SETTINGS.attribution_seconds)
-    print(f"Ours: {seconds:.2f} s, {methods}, picks {choice}")
     passages = attributor.reader.read(SHORT)
     started = time.perf_counter()
     shares, ig_seconds = zip(*(plain_loop(attributor, model, passage) for passage in passages), strict=True)
     slow = time.perf_counter() - started
     words = [word_weights(*each) for each in zip(SHORT, passages, shares, strict=True)]
-    print(f"Plain loop: {slow:.0f} s ({slow / seconds:.0f} times), of which IG {sum(ig_seconds):.1f} s")
-    print(
-        "Comprehension by the loop",
-        scores(SHORT, words),
-        "batched",
-        scores(SHORT, batched(attributor, SHORT)),
-    )
+    print(f"Plain loop: {slow:.0f} s, of which IG {sum(ig_seconds):.1f} s. Scores {scores(SHORT, words)}")
+    ways = {
+        "The same 50 steps, batched": partial(batched, attributor, SHORT),
+        **{name: partial(planned, attributor, SHORT, plan) for name, plan in FIXED_PLANS.items()},
+        "The default budget": lambda: attributor(SHORT, SETTINGS.attribution_seconds).words,
+    }
+    for name, weigh in ways.items():
+        started = time.perf_counter()
+        comprehension = scores(SHORT, weigh())
+        seconds = time.perf_counter() - started
+        print(f"{name}: {seconds:.2f} s, {slow / seconds:.0f} times faster. Scores {comprehension}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,15 @@ from comeagain.models.topics import topic_weights
 
 STEPS = 50
 
+FIXED_PLANS = {
+    "All three methods, 32 points": Plan(32, 32, True),
+    "All three methods, 4 points": Plan(4, 4, True),
+    "SIG alone": Plan(0, 0, True),
+    "DIG alone, 1 point": Plan(0, 1, False),
+    "None: words weigh the same": Plan(0, 0, False),
+}
+"""What a budget buys differs by machine, and these do not."""
+
 Words = list[list[WordWeight]]
 
 
@@ -37,11 +46,15 @@ def select(attributor: Attributor, texts: Sequence[str], seconds: float) -> tupl
     return pick(texts, words), "+".join(methods) or "none", time.perf_counter() - started
 
 
-def batched(attributor: Attributor, texts: Sequence[str], steps: int = STEPS) -> Words:
+def planned(attributor: Attributor, texts: Sequence[str], plan: Plan) -> Words:
+    return attributor.weigh(texts, attributor.reader.read(texts), plan).words
+
+
+def batched(attributor: Attributor, texts: Sequence[str]) -> Words:
     """Evenly spread steps, as in the plain loop."""
     even = copy(attributor)
     even.straight, even.anchored = (replace(r, density=(1.0,)) for r in (even.straight, even.anchored))
-    return even.weigh(texts, even.reader.read(texts), Plan(steps, steps, True)).words
+    return planned(even, texts, Plan(STEPS, STEPS, True))
 
 
 def plain_loop(attributor: Attributor, model: Any, passage: Passage) -> tuple[list[Tensor], float]:
