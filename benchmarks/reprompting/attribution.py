@@ -29,6 +29,12 @@ SHORT = [
     "Name the person who painted Guernica.",
     "Can you tell me who painted Guernica?",
 ]
+MIDDLING = [
+    "Which Portuguese explorer led the first voyage around the world in 1519?",
+    "Name the Portuguese explorer who led the first voyage around the world in 1519.",
+    "Can you tell me which Portuguese explorer led the first voyage around the world in 1519?",
+]
+"""The question has 12 words, as TriviaQA's median one does."""
 CLAUSE = "sailed from Spain in 1519 and died before his fleet finished the first voyage around the world"
 LONG = [
     f"Which Portuguese explorer {CLAUSE}?",
@@ -75,20 +81,20 @@ async def time_rewrites(settings: Settings) -> None:
 def captum() -> None:
     attributor = Attributor.load(SETTINGS.attribution_model)
     model = load_for_inference(transformers.AutoModelForCausalLM, SETTINGS.attribution_model, torch.float32)
-    passages = attributor.reader.read(SHORT)
+    passages = attributor.reader.read(MIDDLING)
     started = time.perf_counter()
     shares, ig_seconds = zip(*(plain_loop(attributor, model, passage) for passage in passages), strict=True)
     slow = time.perf_counter() - started
-    words = [word_weights(*each) for each in zip(SHORT, passages, shares, strict=True)]
-    print(f"Plain loop: {slow:.0f} s, of which IG {sum(ig_seconds):.1f} s. Scores {scores(SHORT, words)}")
+    words = [word_weights(*each) for each in zip(MIDDLING, passages, shares, strict=True)]
+    print(f"Plain loop: {slow:.0f} s, of which IG {sum(ig_seconds):.1f} s. Scores {scores(MIDDLING, words)}")
     ways = {
-        "The same 50 steps, batched": partial(batched, attributor, SHORT),
-        **{name: partial(planned, attributor, SHORT, plan) for name, plan in FIXED_PLANS.items()},
-        "The default budget": lambda: attributor(SHORT, SETTINGS.attribution_seconds).words,
+        "The same 50 steps, batched": partial(batched, attributor, MIDDLING),
+        **{name: partial(planned, attributor, MIDDLING, plan) for name, plan in FIXED_PLANS.items()},
+        "The default budget": lambda: attributor(MIDDLING, SETTINGS.attribution_seconds).words,
     }
     for name, weigh in ways.items():
         started = time.perf_counter()
-        comprehension = scores(SHORT, weigh())
+        comprehension = scores(MIDDLING, weigh())
         seconds = time.perf_counter() - started
         print(f"{name}: {seconds:.2f} s, {slow / seconds:.0f} times faster. Scores {comprehension}")
 
