@@ -2,12 +2,13 @@
 
 python -m benchmarks.self_check DATA answers.jsonl [--upstream URL]
 
-Even rows are for choosing the constants of engine/self_check.py, and odd rows for testing.
+Every third row is for choosing the constants of engine/self_check.py, and the others are for testing.
 """
 
 import argparse
 import asyncio
 import math
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 from comeagain import Guard, Settings
 from comeagain.engine import self_check
+from comeagain.engine.answer import Answer
 from comeagain.engine.checks import DOUBTFUL
 from comeagain.engine.claims import find_claims
 from comeagain.engine.detect import load_detector
@@ -28,14 +30,15 @@ from comeagain.engine.prompt import Prompt
 from comeagain.engine.reprompt.paraphrase import restate
 from comeagain.runtime.launch import launched
 from comeagain.runtime.self_check import load_worker
+from comeagain.training.journal import Journal
 from comeagain.training.statistics import auroc, estimate
 
 from .claims.examples import rows
 
 SYSTEM = "Give only the answer, in a few words."
-QUESTIONS = range(2500, 2760)
+QUESTIONS = range(2500, 2980)
 """Rows that no detector was fitted on."""
-AT_ONCE = 32
+AT_ONCE = 64
 
 
 class Recorded(msgspec.Struct):
@@ -75,9 +78,8 @@ async def record(guard: Guard, data: Path, out: Path) -> None:
     await asyncio.gather(*(work() for _ in range(AT_ONCE)))
 
 
-async def measure(recorded: list[Recorded]) -> None:
-    compare, detector = load_worker(Settings()), load_detector("default")
-    check, table = self_check.SelfCheck(lambda job: asyncio.to_thread(compare, job), 3, 60), []
+async def measure(check: self_check.SelfCheck, recorded: list[Recorded]) -> None:
+    detector, table = load_detector("default"), []
     for each in recorded:
         prompt = msgspec.structs.replace(Prompt.of(each.question, SYSTEM), temperature=0)
         answer = each.greedy.answer()[0]
@@ -91,11 +93,11 @@ async def measure(recorded: list[Recorded]) -> None:
                 logit(found.score) - logit(found.threshold),
                 found.score >= DOUBTFUL * found.threshold,
             )
-            table.append((each.row % 2, wrong, lead, doubtful, agreement, yes))
-    odd, wrong, lead, doubtful, agreement, yes = np.array(table).T
-    design, test = odd == 0, odd == 1
+            table.append((each.row % 3 > 0, wrong, lead, doubtful, agreement, yes))
+    is_test, wrong, lead, doubtful, agreement, yes = np.array(table).T
+    design, test = is_test == 0, is_test == 1
     fitted = LogisticRegression().fit(np.c_[lead, agreement][design], wrong[design])
-    print("Weights of the lead and the agreement, on the even rows:", fitted.coef_[0].round(2))
+    print("Weights of the lead and the agreement, on the design rows:", fitted.coef_[0].round(2))
     print("The mean agreement of right answers there:", agreement[design & (wrong == 0)].mean().round(2))
     joined = self_check.PRIOR * lead + self_check.SLOPE * (self_check.EVEN - agreement)
     print(
@@ -105,6 +107,19 @@ async def measure(recorded: list[Recorded]) -> None:
     for name, scores in (methods | {"doubtful": np.where(doubtful, joined, lead)}).items():
         gain = estimate(auroc, wrong[test] > 0, scores[test], baseline=lead[test])
         print(f"| {name} | {auroc(wrong[test] > 0, scores[test]):.2f} | {gain} |")
+
+
+async def measure_published(check: self_check.SelfCheck, data: Path) -> None:
+    """GPT-3.5's answers to HotpotQA, which come with samples and no logprobs (Zhang et al. 2023)."""
+    wrong, doubts = [], []
+    for row in rows(data / "samples/sac3.jsonl.gz"):
+        prompt, others = Prompt.of(row["question"]), [Draft() for _ in range(check.answers)]
+        for draft, text in zip(others, row["samples"], strict=False):
+            draft.add_text(text)
+        if claims := find_claims(prompt, Answer(row["answer"])):
+            wrong.append(row["wrong"])
+            doubts.append(-fmean(await check.support(prompt, claims, others)))
+    print(f"Agreement alone, on {len(wrong)} of GPT-3.5's answers: {estimate(auroc, wrong, doubts)}")
 
 
 async def main() -> None:
@@ -117,7 +132,15 @@ async def main() -> None:
         with launched(Settings(upstream=options.upstream, reprompt="off"), backend_now=True) as plan:
             async with Guard(plan.given, plan=plan) as guard:
                 await record(guard, options.data, options.out)
-    await measure(read(options.out))
+    compare = load_worker(Settings())
+    with closing(Journal(options.out.with_suffix(".db"))) as journal:
+
+        async def work(job: self_check.Compare) -> list:
+            return await journal.once("compare", job, list, lambda: asyncio.to_thread(compare, job))
+
+        check = self_check.SelfCheck(work, 3, 60)
+        await measure(check, read(options.out))
+        await measure_published(check, options.data)
 
 
 if __name__ == "__main__":

@@ -56,10 +56,10 @@ class Reading(Struct, frozen=True):
     """Above zero, the hypothesis claims nothing: it is courtesy, an offer or the like."""
 
 
-class Head(Struct, frozen=True):
+class Head(Struct, frozen=True, omit_defaults=True):
     """Linear probes on some layers of a frozen encoder. Each ends in its bias."""
 
     layers: list[int]
     pair: list[float]
-    token: list[float]
-    aside: list[float]
+    token: list[float] = []
+    aside: list[float] = []

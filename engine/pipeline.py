@@ -118,7 +118,7 @@ class Pipeline:
         return self.checks.take_time or (self.holds_stream and self.policy.reprompt == "on-flag")
 
     def _adopt(self, policy: Policy) -> None:
-        self.policy, self.turn.grounding = policy, policy.grounding
+        self.policy, self.turn.grounding, self.turn.budget = policy, policy.grounding, policy.max_extra_tokens
         sampled = policy.sample >= 1 or random.random() < policy.sample
         self.checks = Checks(
             self.stages, policy, self.turn, self.stopwatch, None if sampled else "not_sampled"
@@ -194,7 +194,7 @@ class Pipeline:
         return self.report.prompt if self.report.applied else None
 
     async def _ask_again(self, attempt: Attempt, released: int) -> Attempt:
-        """The cheapest step goes first, and the first clear answer ends the loop."""
+        """Steps go by their gain for each token, until an answer is clear or the budget is spent."""
         if reason := self._reason_to_keep(attempt, released):
             self.report = RepromptReport(reason=reason)
             return attempt
@@ -205,19 +205,22 @@ class Pipeline:
         )
         steps: list[Step] = [self._reuse_samples] if turn.samples else []
         steps += [verifier.repair] if verifier and self.checks.has_evidence(turn) else []
-        steps += [reprompter.retry] if reprompter else []
         steps += [self._escalate] if self.policy.escalate_model else []
+        steps += [reprompter.retry] if reprompter else []
         report, before, began = (
             RepromptReport(reason="not_installed"),
             structs.replace(turn.model.spent),
             time.perf_counter(),
         )
         for step in steps:
+            if not (turn.may_ask_again or step == self._reuse_samples):
+                report = report if report.applied else RepromptReport(reason="over_budget")
+                break
             outcome, _ = await self.stopwatch.run("ask_again", step(turn, attempt, self._ask))
             attempt, latest = outcome or (attempt, RepromptReport(reason="error"))
             if latest.applied or not report.applied:
                 report = structs.replace(latest, candidates=latest.candidates or report.candidates)
-            if not attempt.verdict.flagged:
+            if latest.model or not attempt.verdict.flagged:
                 break
         self.report = structs.replace(
             report,

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, structs
 from .calibration import Calibration, Setup
 from .errors import ComeAgainError
 from .prompt import Origin, Passage, as_context
-from .stages import CheckMode, Detector, Grounding, RepromptMode
+from .stages import DEFAULT_BUDGET, CheckMode, Detector, Grounding, RepromptMode
 from .verdict import Action, Verdict
 
 Hold = Literal["sentence", "whole"]
@@ -74,6 +74,7 @@ class Policy:
     replacement_json: str | None = None
     reprompt: RepromptMode = "off"
     escalate_model: str | None = None
+    max_extra_tokens: int = DEFAULT_BUDGET
     self_check: CheckMode = "off"
     evidence: CheckMode | None = None
     """None: only for a request that holds evidence of its own."""

@@ -18,6 +18,7 @@ RepromptMode = Literal["off", "always", "on-flag"]
 CheckMode = Literal["off", "doubtful", "always"]
 
 TRUSTED: tuple[Origin, ...] = ("context", "system", "tool", "user", "index", "web")
+DEFAULT_BUDGET = 16_000
 
 Result = TypeVar("Result")
 
@@ -138,6 +139,12 @@ class Turn:
     """The answers that the self-check asked for. Asking again tries them before it spends more."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """For a stage's results, so that a stream's next sentence or a second answer repeats no work."""
+    budget: int = DEFAULT_BUDGET
+    """In tokens, for all stages together. The checks of an answer always run, and count against it."""
+
+    @property
+    def may_ask_again(self) -> bool:
+        return self.model.spent.tokens < self.budget
 
 
 class Reading(Protocol):

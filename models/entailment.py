@@ -85,6 +85,10 @@ class CrossEncoder:
 
 
 def probe(encoding: Encoding, head: Head) -> Reading:
+    if not head.token:
+        return Reading(
+            *encoding.inference, float(torch.tensor(head.pair[:-1]) @ encoding.states[0]) + head.pair[-1]
+        )
     probes = torch.tensor([head.pair, head.token, head.aside])
     pair, token, aside = probes[:, :-1] @ encoding.states.T + probes[:, -1:]
     tokens = [(*place, doubt) for place, doubt in zip(encoding.offsets, token[1:].tolist(), strict=True)]

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from ..engine.errors import ComeAgainError
-from ..engine.reprompt.pauses import Cuts
+from ..engine.reprompt.pauses import Cuts, Placement
 
 Method = Literal["reverse-proxy", "lora", "qlora", "qa-lora"]
-Teacher = Literal["proxy", "plain"]
+Teacher = Literal["proxy", "plain", "gold"]
 Preset = Literal["quick", "full"]
 
 
@@ -28,6 +28,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     squad_examples: int = 64
     examples: int = 288
     """From CommonsenseQA."""
+    passages: int = 0
+    """SQuAD examples that the large model also learns from."""
     held_out: int = 24
     """From each data set, to measure accuracy on."""
     epochs: int = 1
@@ -37,6 +39,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """Of the last layer, or of the adapters."""
     passage_words: int = 40
     answer_tokens: int = 20
+
+    @property
+    def distils(self) -> bool:
+        return self.method == "reverse-proxy" and self.teacher != "gold"
 
 
 _PRESETS: dict[Preset, dict[str, Any]] = {
@@ -60,7 +66,8 @@ def preset_values(preset: Preset, method: Method) -> dict[str, Any]:
 
 
 FILE = "comeagain-tuning.json"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks `passages` and `placement`, whose defaults are what it did."""
 
 
 class Accuracy(msgspec.Struct):
@@ -83,14 +90,14 @@ class TuningRecord(_Versioned, kw_only=True):
     data_digest: str
     cuts: Cuts
     max_pauses: int
+    placement: Placement = "throughout"
     accuracy: Accuracy | None = None
 
     def differences(self, other: Self) -> list[str]:
         """The choices that differ. A change in the data is named only if none of them explains it."""
         chosen = [n for n in Recipe.__struct_fields__ if getattr(self.recipe, n) != getattr(other.recipe, n)]
-        return chosen or [
-            n for n in ("data_digest", "cuts", "max_pauses") if getattr(self, n) != getattr(other, n)
-        ]
+        rest = "data_digest", "cuts", "max_pauses", "placement"
+        return chosen or [n for n in rest if getattr(self, n) != getattr(other, n)]
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
@@ -103,8 +110,8 @@ def read_record(model: str | Path) -> TuningRecord | None:
         return None
     try:
         data = path.read_bytes()
-        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
-            raise ComeAgainError(f"{path} has format {found}, and this version reads format {FORMAT}.")
+        if (found := msgspec.json.decode(data, type=_Versioned).format) not in (1, FORMAT):
+            raise ComeAgainError(f"{path} has format {found}, and this version reads up to {FORMAT}.")
         return msgspec.json.decode(data, type=TuningRecord)
     except (OSError, msgspec.DecodeError, RecursionError) as error:
         raise ComeAgainError(f"Cannot read the tuning record {path}: {error}") from None

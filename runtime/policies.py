@@ -134,6 +134,7 @@ _AS_SET = (
     "replacement",
     "replacement_json",
     "escalate_model",
+    "max_extra_tokens",
     "self_check",
     "allow_loosening",
     "trust_context",

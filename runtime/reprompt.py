@@ -1,22 +1,26 @@
 """Builds the reprompting stage from the settings: paraphrases, their selection, and [PAUSE] tokens."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from ..engine.entailment import Pair, Reading
 from ..engine.errors import require_extra
 from ..engine.pause_token import PAUSE
-from ..engine.reprompt.pauses import Cuts, Pauser, Tagger
+from ..engine.reprompt.gates import Reader, shipped_heads
+from ..engine.reprompt.pauses import Cuts, Pauser, Placement, Tagger
 from ..engine.reprompt.rewording import Cache, Options, Tools
 from ..engine.reprompt.stage import Reprompting
-from ..engine.reprompt.worker import Gate, Pause, Score, Worker
+from ..engine.reprompt.worker import Attribute, Formality, Gate, Pause, Score, Worker
 from ..engine.stages import Reprompter, SharedCache, Work
 from ..models.language import PIPELINE, has_pipeline, load_language, topic_weights
 from ..models.tuned import read_record
 from .settings import RepromptSettings, Settings
 from .tables import Row, read_records
 
-JOBS = (Gate, Score, Pause)
-SETTINGS = (*RepromptSettings.model_fields, "entailment_model")
+JOBS = (Gate, Score, Formality, Pause)
+SETTINGS = (*RepromptSettings.model_fields, "entailment_model", "multilingual_model")
 EMBEDDED_CONCURRENCY = 2
 
 
@@ -32,15 +36,18 @@ def check_ratings(settings: Settings) -> None:
 
 def describe(settings: Settings) -> list[str]:
     writer = settings.paraphrase_model or "the served model"
-    cuts, origin = _cuts(settings)
-    rule = f"at most {settings.max_pauses} a prompt, cuts {cuts.low} and {cuts.high} ({origin})"
+    by_gradients = settings.selection == "comprehension"
+    chooser = f"the gradients of {settings.attribution_model}" if by_gradients else "the model's confidence"
+    cuts, placement, cap, origin = _layout(settings)
+    layout = f"placement {placement}, cuts {cuts.low} and {cuts.high} ({origin})"
+    rule = f"at most {cap} a prompt, {layout}"
     pauses = {
         "off": "off",
         "auto": f"if the backend reads it as one token; {rule}",
         "force": f"forced, which harms a model that was not tuned for it; {rule}",
     }
     lines = [
-        f"Paraphrases: {settings.paraphrases} by {writer}, chosen with {settings.attribution_model}, "
+        f"Paraphrases: {settings.paraphrases} by {writer}, chosen by {chooser}, "
         f"within {settings.reprompt_deadline:g} s",
         f"{PAUSE}: {pauses[settings.pauses]}",
     ]
@@ -63,6 +70,8 @@ def build_tools(settings: Settings, work: Work, shared_cache: SharedCache | None
         attribution_seconds=settings.attribution_seconds,
         paraphrases=settings.paraphrases,
         paraphrase_model=settings.paraphrase_model,
+        selection=settings.selection,
+        drop_chat=settings.drop_chat,
         restatements=settings.restatements,
         retries=settings.reprompt_retries,
         concurrency=settings.reprompt_concurrency or usual_concurrency,
@@ -74,19 +83,38 @@ def build_tools(settings: Settings, work: Work, shared_cache: SharedCache | None
 
 def load_worker(settings: Settings) -> Worker:
     check_extras(settings)
-    from ..models.attribution import load_attributor
+
+    @cache
+    def attributor() -> Attribute:
+        from ..models.attribution import load_attributor
+
+        # gensim takes a second to import, and no request should pay for it.
+        topic_weights([["start"]])
+        return load_attributor(settings.attribution_model, settings.device, settings.attribution_steps)
+
+    if settings.selection == "comprehension":
+        attributor()
+    pauser = load_pauser(settings)
+    return Worker(
+        load_reader(settings), lambda texts, seconds: attributor()(texts, seconds), topic_weights, pauser
+    )
+
+
+def load_reader(settings: Settings) -> Reader:
+    """The model for other languages is loaded when one is first met."""
     from ..models.entailment import load_entailment
 
-    pauser = load_pauser(settings)
-    entail = load_entailment(settings.entailment_model, settings.device)
-    attribute = load_attributor(settings.attribution_model, settings.device, settings.attribution_steps)
-    # gensim takes a second to import, and no request should pay for it.
-    topic_weights([["start"]])
-    return Worker(entail, attribute, topic_weights, pauser)
+    def read(pairs: Sequence[Pair], is_english: bool) -> list[Reading]:
+        name = settings.entailment_model_for(is_english)
+        return load_entailment(name, settings.device).read(pairs, shipped_heads().get(name))
+
+    load_entailment(settings.entailment_model, settings.device)
+    return read
 
 
 def load_pauser(settings: Settings) -> Pauser:
-    return Pauser(load_tagger(settings), _cuts(settings)[0], settings.max_pauses)
+    cuts, placement, cap, _ = _layout(settings)
+    return Pauser(load_tagger(settings), cuts, cap, placement)
 
 
 def load_tagger(settings: Settings) -> Tagger:
@@ -108,7 +136,12 @@ def _rating(record: Row) -> float:
     raise record.error(f"the rating {text[:40]!r} is not a number from 1 to 5.")
 
 
-def _cuts(settings: Settings) -> tuple[Cuts, str]:
+def _layout(settings: Settings) -> tuple[Cuts, Placement, int, str]:
     if settings.model and (record := read_record(settings.model)):
-        return record.cuts, "from the checkpoint"
-    return Cuts(*settings.pause_cuts), "from pause_cuts"
+        return (
+            record.cuts,
+            record.placement,
+            min(record.max_pauses, settings.max_pauses),
+            "from the checkpoint",
+        )
+    return Cuts(*settings.pause_cuts), settings.pause_placement, settings.max_pauses, "from pause_cuts"

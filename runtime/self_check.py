@@ -29,9 +29,7 @@ def load_worker(settings: Settings) -> Callable[[Compare], list[Inference]]:
     from ..models.entailment import load_entailment
 
     def compare(job: Compare) -> list[Inference]:
-        english = job.is_english or settings.multilingual_model == "off"
-        name = settings.entailment_model if english else settings.multilingual_model
-        return load_entailment(name, settings.device)(job.pairs)
+        return load_entailment(settings.entailment_model_for(job.is_english), settings.device)(job.pairs)
 
     load_entailment(settings.entailment_model, settings.device)
     return compare

@@ -21,8 +21,9 @@ from pydantic import (
 from ..engine import entailment
 from ..engine.policy import NOTICE, REPLACEMENT, Exposure, Hold
 from ..engine.prompt import Origin
-from ..engine.reprompt.pauses import DEFAULT_CAP, DEFAULT_CUTS
-from ..engine.stages import TRUSTED, CheckMode, RepromptMode
+from ..engine.reprompt.pauses import DEFAULT_CAP, DEFAULT_CUTS, Placement
+from ..engine.reprompt.report import Selection
+from ..engine.stages import DEFAULT_BUDGET, TRUSTED, CheckMode, RepromptMode
 from ..engine.verdict import Action
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -110,6 +111,8 @@ class PolicySettings(_Group):
     """When to reprompt. On by default for the embedded backend and for one tuned for pauses."""
     escalate_model: str | None = None
     """Under on-flag, the model that is asked when the answer stays flagged."""
+    max_extra_tokens: Count = DEFAULT_BUDGET
+    """Once a request's extra backend calls have used this many tokens, it is not asked again."""
     self_check: CheckMode = "off"
     """When to test an answer that has no evidence by asking the model again."""
     evidence: CheckMode | None = None
@@ -150,11 +153,15 @@ class RepromptSettings(_Group):
     reprompt_retries: int = Field(default=5, ge=1, le=5)
     """In mode on-flag, how many of the best paraphrases to ask."""
     restatements: int = Field(default=3, ge=0, le=3)
-    """In mode on-flag, how many times to also ask the question letter for letter, inside other words."""
+    """How many times to also try the question letter for letter, inside other words."""
     paraphrases: int = Field(default=5, ge=0, le=5)
-    """How many paraphrases to write. With 0, prompts only get pauses."""
+    """How many paraphrases to write. With 0, always only adds pauses."""
     paraphrase_model: str | None = None
     """Another model on the backend that writes the paraphrases."""
+    selection: Selection = "confidence"
+    """How always chooses a wording: by the model's first answer tokens, or by the paper's comprehension."""
+    drop_chat: bool = False
+    """Send the question of a rambling message without the talk around it, even if some of that matters."""
     attribution_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The local model whose gradients choose a wording: the served one, or a small one of its family."""
     attribution_seconds: Seconds = 1.6
@@ -165,6 +172,8 @@ class RepromptSettings(_Group):
     """auto sends pause tokens only to a backend that reads one as one token. force sends them to any."""
     pause_cuts: tuple[float, ...] = tuple(DEFAULT_CUTS)
     """LOW,HIGH: the abstractness cuts that tune printed. A tuned --model folder brings its own."""
+    pause_placement: Placement = "throughout"
+    """Where in a message pauses go. A tuned --model folder brings its own placement."""
     max_pauses: int = Field(default=DEFAULT_CAP, ge=0)
     """The most pause tokens in one prompt."""
     concreteness_ratings: Path | None = None
@@ -227,6 +236,13 @@ class _StageSettings(_Group):
     """The URL of a `comeagain models` service that runs the local models. Unset, a child process does."""
     model_service_key: Key | None = None
     """The key that the model service asks for, and that replicas send to it."""
+
+    def entailment_model_for(self, is_english: bool) -> str:
+        return (
+            self.entailment_model
+            if is_english or self.multilingual_model == "off"
+            else self.multilingual_model
+        )
 
 
 class _ServerSettings(_Group):

@@ -26,18 +26,20 @@ from ..runtime.settings import Settings
 from .recordings import Question, Recording
 
 FORMAT = 1
-AT_ONCE = 48
+AT_ONCE = 96
 ALTERNATIVES = 15
 """Enough for any detector, so that kept answers can be judged again by another."""
 NO_DEADLINE = 3600.0
 KEPT = (Gate, Score, Read)
 """The slow jobs whose results depend on nothing but the job and the models."""
+_RENAMED = {Gate: "Gate 2"}
+"""An older journal holds the findings of another gate."""
 
 
 def patient(settings: Settings) -> Settings:
     """A batch keeps the models busier than traffic does, which must not leave its answers unchecked."""
     deadlines = {name: NO_DEADLINE for name in Settings.model_fields if name.endswith("_deadline")}
-    return settings.model_copy(update=deadlines | {"reprompt_concurrency": 1024})
+    return settings.model_copy(update=deadlines | {"reprompt_concurrency": 1024, "side_concurrency": 128})
 
 
 def pipeline_for(guard: Guard, question: Question, model: str, policy: Policy | None = None) -> Pipeline:
@@ -88,7 +90,9 @@ class Journal:
                 return await work(job)
             task = {name: value for name, value in structs.asdict(job).items() if name != "expires"}
             result = kind.result_type()
-            return await self.once(f"job/{kind.__name__}", (models, task), result, lambda: work(job))
+            return await self.once(
+                f"job/{_RENAMED.get(kind, kind.__name__)}", (models, task), result, lambda: work(job)
+            )
 
         return kept
 

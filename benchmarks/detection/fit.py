@@ -4,9 +4,11 @@ python benchmarks/detection/fit.py DATA RECORDED
 """
 
 import math
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -30,6 +32,12 @@ MOST_WEIGHT = 2000
 FALSE_ALARMS = 0.14
 FEWEST = 20
 GUESS = 0.05
+GUESSED = {
+    "sentence": "The old mill was founded by Harrowgate.",
+    "prose": "The old mill was founded by Harrowgate. It stands in Kelby. It has a wheel.",
+}
+THRESHOLD_ONLY = "choices"
+"""A single letter has one probability, which says nothing of how to weigh the inputs."""
 UNFITTED = TokenDetector(
     name="default", threshold=0.5, inputs="doubt", classifier=Linear((0.0,) * len(NAMES), 0)
 )
@@ -61,7 +69,7 @@ def examples_of(sets: Sets) -> dict[str, list[tuple[Recording, Example]]]:
 def fitted(sets: Mapping[str, Sequence[Example]], without: Collection[str] = ()) -> TokenDetector:
     """`without` names inputs to leave out."""
     weighted = []
-    for own in filter(None, sets.values()):
+    for own in filter(None, (own for name, own in sets.items() if name != THRESHOLD_ONLY)):
         share, size = fmean(example.wrong for example in own), min(1, MOST_WEIGHT / len(own))
         for inputs, wrong, _ in own:
             row = [0.0 if name in without else value for name, value in zip(NAMES, inputs[0], strict=True)]
@@ -71,12 +79,12 @@ def fitted(sets: Mapping[str, Sequence[Example]], without: Collection[str] = ())
     return replace(detector, **_thresholds(detector, sets))
 
 
-def lone_guess(detector: TokenDetector, temperature: float) -> float:
-    """The score of a fluent sentence with one guessed name, which every threshold for sentences must flag."""
-    words = ["The", " old", " mill", " was", " founded", " by", " Harrowgate", "."]
-    tokens = [Token(word, math.log(GUESS if word.istitle() and word != "The" else 0.99)) for word in words]
+def lone_guess(detector: TokenDetector, temperature: float, text: str) -> float:
+    """The score of a fluent text with one guessed name, which the threshold for its kind must flag."""
+    words = re.findall(r" ?\w+|\.", text)
+    tokens = [Token(word, math.log(GUESS if word == " Harrowgate" else 0.99)) for word in words]
     prompt = Prompt((Message("user", "Who founded the old mill?"),), temperature=temperature)
-    return detector.score(detector.rows(prompt, align("".join(words), tokens)))
+    return detector.score(detector.rows(prompt, align(text, tokens)))
 
 
 def _thresholds(detector: TokenDetector, sets: Mapping[str, Sequence[Example]]) -> dict:
@@ -95,11 +103,12 @@ def _thresholds(detector: TokenDetector, sets: Mapping[str, Sequence[Example]]) 
         found = np.quantile(np.concatenate(samples), 1 - FALSE_ALARMS, weights=weights, method="inverted_cdf")
         return round(float(found), 3)
 
-    kinds = ("phrase", "sentence", "steps", "prose")
+    kinds = ("choice", "phrase", "sentence", "steps", "prose")
     groups = {f"{kind}, {how}": kind for kind in kinds for how in ("greedy", "sampled")}
     thresholds = {key: quantile(key, kind, "") for key, kind in groups.items()}
-    for key, temperature in (("sentence, greedy", 0), ("sentence, sampled", 1)):
-        thresholds[key] = min(thresholds[key], round(lone_guess(detector, temperature), 3))
+    for (kind, text), (how, temperature) in product(GUESSED.items(), (("greedy", 0), ("sampled", 1))):
+        key = f"{kind}, {how}"
+        thresholds[key] = min(thresholds[key], round(lone_guess(detector, temperature, text), 3))
     return {"threshold": quantile(""), "thresholds": thresholds}
 
 

@@ -32,7 +32,7 @@ OPEN_ARTICLE = {
     "parameters": {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]},
 }
 LANGUAGES = ("en", "fr", "zh", "ja", "th")
-SIZES = {**dict.fromkeys(LANGUAGES, 200), "tools": 150, "thinking": 64, "no-facts": 200, "facts": 200}
+SIZES = {**dict.fromkeys(LANGUAGES, 100), "tools": 64, "thinking": 40, "no-facts": 200, "facts": 200}
 
 
 class Case(NamedTuple):
@@ -45,7 +45,7 @@ class Case(NamedTuple):
     def request(self, model: str) -> dict[str, Any]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages.append({"role": "user", "content": self.question})
-        usual = {"temperature": 0, "max_tokens": 32, "logprobs": True, "top_logprobs": RANKS}
+        usual = {"temperature": 0, "max_tokens": 24, "logprobs": True, "top_logprobs": RANKS}
         return {"model": model, "messages": messages} | usual | (self.options or {})
 
 

@@ -17,7 +17,7 @@ async def main(options: argparse.Namespace) -> None:
     async with served_model(settings) as model:
         for name in options.sets:
             questions = SETS[name](options.data)[: options.limit]
-            await record(model, questions, options.out / f"{name}.jsonl", RANKS, concurrency=16)
+            await record(model, questions, options.out / f"{name}.jsonl", RANKS, concurrency=96)
 
 
 if __name__ == "__main__":

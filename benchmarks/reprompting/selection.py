@@ -16,7 +16,7 @@ from comeagain.engine.prompt import Prompt
 from comeagain.engine.reprompt.rewording import Rewording
 from comeagain.engine.reprompt.worker import Attribution, Worker, comprehend
 from comeagain.engine.stages import Turn
-from comeagain.models.attribution import Attributor, CaptumAttributor, Path, Plan
+from comeagain.models.attribution import Attributor, CaptumAttributor, Path, Plan, load_attributor
 from comeagain.runtime import reprompt
 from comeagain.runtime.guard import served_model
 from comeagain.runtime.settings import Settings
@@ -41,7 +41,8 @@ async def wordings_of(
     tools, sets = reprompt.build_tools(settings, partial(asyncio.to_thread, worker)), []
     async with served_model(settings) as model:
         for question in questions:
-            wordings = await Rewording(Turn(Prompt.of(question), model), tools).wordings()
+            run = Rewording(Turn(Prompt.of(question), model), tools)
+            wordings = [*await run.original(), *await run.paraphrases()]
             if len(wordings) >= FEWEST_WORDINGS:
                 sets.append([wording.text or "" for wording in wordings])
             if len(sets) == limit:
@@ -76,13 +77,14 @@ def main(
 ) -> None:
     settings = Settings(upstream=upstream or None, reprompt_deadline=600)
     worker = reprompt.load_worker(settings)
-    assert isinstance(worker.attribute, Attributor)
+    packed = load_attributor(settings.attribution_model, settings.device)
+    assert isinstance(packed, Attributor)
     asked = [row.text("question") for row in read_records(questions)[start:]]
     sets = asyncio.run(
         wordings_of((q for q in asked if len(q.split()) <= most_words), limit, settings, worker)
     )
     seconds, scores = defaultdict(list), defaultdict(list)
-    for name, weigh in ways(worker.attribute, settings.attribution_seconds, captum).items():
+    for name, weigh in ways(packed, settings.attribution_seconds, captum).items():
         for texts in sets:
             started = time.perf_counter()
             scores[name].append([each.score for each in comprehend(texts, weigh(texts).words, worker.topics)])

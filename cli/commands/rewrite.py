@@ -14,7 +14,7 @@ from ...engine.pause_token import PAUSE
 from ...engine.prompt import Prompt
 from ...engine.reprompt.pauses import Linguistics, Paused, measure
 from ...engine.reprompt.report import Candidate, RepromptReport
-from ...engine.reprompt.worker import Pause
+from ...engine.reprompt.worker import Pause, Score
 from ...runtime import reprompt
 from ...runtime.guard import Guard
 from ...runtime.launch import launched
@@ -54,11 +54,15 @@ def command(
 
 
 async def _rewrite(guard: Guard, prompt: str) -> tuple[RepromptReport, Paused]:
-    """What `always` would send, and the same with pauses."""
+    """What `always` would send, and the same with pauses. The attributions are shown under any selection."""
     async with guard:
         turn = guard.pipeline(Prompt.of(prompt), await guard.model_name()).turn
         report = await reprompt.build(guard.settings, guard.work).rewrite(turn)
         report.extra_calls, report.extra_tokens = turn.model.spent.calls, turn.model.spent.tokens
+        if not report.methods and len(kept := [each for each in report.candidates if not each.rejected]) > 1:
+            scored = await guard.work(Score(tuple(kept), guard.settings.attribution_seconds))
+            rejected = [each for each in report.candidates if each.rejected]
+            report.candidates, report.methods = scored.candidates + rejected, scored.methods
         return report, await guard.work(Pause(report.prompt or prompt))
 
 
@@ -83,7 +87,7 @@ def _show_candidate(candidate: Candidate, console: Console) -> None:
     console.print(Text(f"{'*' if candidate.chosen else 'x' if candidate.rejected else '-'} {text}", style))
     notes = ["original"] if candidate.original else []
     notes += [f"rejected: {EXPLANATIONS[candidate.rejected]}"] if candidate.rejected else []
-    for name in ("comprehension", "distance", "topic", "entailment"):
+    for name in ("confidence", "comprehension", "distance", "topic", "entailment"):
         if (value := getattr(candidate, name)) is not None:
             notes.append(f"{name} {value:.3f}")
     words = "  ".join(f"{text[word.start : word.end]} {word.weight:.0%}" for word in candidate.words)

@@ -24,7 +24,7 @@ def _size(help_text: str, least: float = 1) -> Any:
     return typer.Option(help=help_text, min=least, rich_help_panel="In place of the preset's values")
 
 
-@with_settings("model", "device", "max_pauses", "concreteness_ratings")
+@with_settings("model", "device", "max_pauses", "pause_placement", "concreteness_ratings")
 def command(
     settings: Settings,
     out: Annotated[Path, typer.Option(help="The checkpoint's folder. A run that was stopped carries on.")],
@@ -34,7 +34,9 @@ def command(
     method: Annotated[Method, typer.Option(help="The paper's method, or a baseline.")] = DEFAULT.method,
     teacher: Annotated[
         Teacher,
-        typer.Option(help="plain imitates the small model, and proxy only what tuning changed in it."),
+        typer.Option(
+            help="plain imitates the small model, proxy what tuning changed in it, gold the answers."
+        ),
     ] = DEFAULT.teacher,
     small_model: Annotated[
         str, typer.Option(help="It must share --model's tokenizer.")
@@ -44,6 +46,8 @@ def command(
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the examples and their order.")] = 0,
     squad_examples: Annotated[int | None, _size("SQuAD examples for the small model.")] = None,
     examples: Annotated[int | None, _size("CommonsenseQA examples for --model.")] = None,
+    passages: Annotated[int | None, _size("SQuAD examples for --model, besides.", least=0)] = None,
+    passage_words: Annotated[int | None, _size("The most words kept of a SQuAD passage.")] = None,
     held_out: Annotated[int | None, _size("Questions from each data set to measure accuracy on.")] = None,
     epochs: Annotated[int | None, _size("Passes over the examples.")] = None,
     batch_size: Annotated[int | None, _size("Examples in a step, over all processes.")] = None,
@@ -55,6 +59,8 @@ def command(
     sizes = {
         "squad_examples": squad_examples,
         "examples": examples,
+        "passages": passages,
+        "passage_words": passage_words,
         "held_out": held_out,
         "epochs": epochs,
         "batch_size": batch_size,
@@ -72,7 +78,9 @@ def command(
     )
     from ...training.tuning.run import tune
 
-    pauser = Pauser(reprompt.load_tagger(settings), cap=settings.max_pauses)
+    pauser = Pauser(
+        reprompt.load_tagger(settings), cap=settings.max_pauses, placement=settings.pause_placement
+    )
     with closing(PhaseProgress()) as report:
         record = tune(recipe, pauser, out, report, settings.device)
     if record:
@@ -114,6 +122,9 @@ class PhaseProgress:
 def _summary(record: TuningRecord, out: Path) -> list[str]:
     folder = shlex.quote(str(out))
     low, high = record.cuts
+    layout = (
+        f"--pause-cuts {low},{high} --pause-placement {record.placement} --max-pauses {record.max_pauses}"
+    )
     lines = [f"{out} holds {record.recipe.model}, tuned to read {PAUSE} as one token."]
     if accuracy := record.accuracy:
         lines.append(
@@ -124,5 +135,5 @@ def _summary(record: TuningRecord, out: Path) -> list[str]:
         *lines,
         f"Serve it:      comeagain serve --model {folder}",
         f"Or with vLLM:  vllm serve {folder}",
-        f"               comeagain serve --upstream http://127.0.0.1:8000 --pause-cuts {low},{high}",
+        f"               comeagain serve --upstream http://127.0.0.1:8000 {layout}",
     ]

@@ -92,6 +92,11 @@ def _request_kind(text: str) -> RequestKind:
     return "free" if odds.pop("free") >= FREE else cast(RequestKind, max(odds, key=odds.__getitem__))
 
 
+def wants_facts(text: str) -> float:
+    """The probability that the text is an open question about facts."""
+    return network()("request", edges(text))["fact"]
+
+
 def is_factual(prompt: Prompt) -> bool:
     """A follow-up asks for what the request before it did, and a tool's result is there to be reported."""
     for message in prompt.messages[: -2 * _EARLIER_TURNS : -1]:

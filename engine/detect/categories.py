@@ -3,13 +3,24 @@
 import re
 from pathlib import Path
 
-from ..english import DAYS, MONTHS, NUMBER_WORDS, word_set
 from ..text import words as words_of
 from ..verdict import Category
 
+
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
 _PLACES = frozenset(Path(__file__).with_name("places.txt").read_text(encoding="utf-8").lower().splitlines())
-_TIME_WORDS = word_set("century centuries bc bce ad ce noon midnight spring summer autumn winter").union(
-    MONTHS, DAYS
+_TIME_WORDS = word_set(
+    """century centuries bc bce ad ce noon midnight spring summer autumn winter january february march april
+    may june july august september october november december monday tuesday wednesday thursday friday
+    saturday sunday"""
+)
+_NUMBER_WORDS = word_set(
+    """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+    seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety first second third
+    fourth fifth sixth seventh eighth ninth tenth hundred thousand million billion trillion dozen half"""
 )
 _PLACE_WORDS = word_set(
     """avenue bay beach canal canyon cape city coast county desert falls fort gulf island islands isle kingdom
@@ -39,7 +50,7 @@ def categorise(text: str, start: int, end: int, asked: set[str] | frozenset[str]
     if not words:
         return "other"
     before = "".join(words_of(text[max(0, start - _NEAR) : start])[-1:])
-    if words[0][0].isdigit() or NUMBER_WORDS.issuperset(words):
+    if words[0][0].isdigit() or _NUMBER_WORDS.issuperset(words):
         after = words_of(text[end : end + _NEAR])[:1]
         dated = _DATE.fullmatch(written) or not _TIME_WORDS.isdisjoint([before, *words, *after])
         return "time" if dated and not ("many" in asked and words[0].isdigit()) else "number"

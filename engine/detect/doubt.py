@@ -4,6 +4,7 @@ A large model's doubt lies between probabilities of 0.9 and 0.9999, so most valu
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -14,16 +15,18 @@ from .probabilities import LEAST_LOGPROB
 from .reading import Fitted, Limits, Reading, Rows
 from .statements import Statement, Word
 
-Kind = Literal["phrase", "sentence", "steps", "prose"]
+Kind = Literal["choice", "phrase", "sentence", "steps", "prose"]
 
 _DOUBTS = (
     *("mtp", "avgtp", "mdvtp", "mmdvp"),
     "mmdvp after the first token",
     "least key word",
     "surprise of the least key word",
+    "first key word",
     "first key phrase",
     "finishing a key word",
     "lead of a rival over a key word",
+    "conclusion as written",
     "mean name in prose",
     "root mean square name in prose",
 )
@@ -31,11 +34,12 @@ _SHAPE = (
     "key word length",
     "key words",
     "steps taken",
+    "new in the conclusion",
     "echo",
     "from a passage",
     "beside the question there",
 )
-_GROUP = ("phrase", "steps", "prose", "sampled")
+_GROUP = ("choice", "phrase", "steps", "prose", "sampled")
 NAMES = (*_DOUBTS, *_SHAPE, *_GROUP)
 
 LIMITS: Limits = {
@@ -44,6 +48,7 @@ LIMITS: Limits = {
     "surprise of the least key word": (0.4, None),
     "lead of a rival over a key word": (0.8, None),
     "root mean square name in prose": (0.7, None),
+    "choice": (0.0, 0.0),
     "phrase": (0.0, 0.0),
 }
 """One doubtful name is enough. A small model doubts the words around it too, and a fit leans on those."""
@@ -55,6 +60,7 @@ _HOPELESS = 5.0
 _PHRASE_WORDS = 6
 _PROSE_STATEMENTS = 3
 _LONGEST_WORD = 12
+_LISTED = re.compile(r"[\s*_#]*+(?:\d|[^\W\d]++ \d)|\s*+[-*•] ")
 _GREEDY = 0.3
 """Below this temperature the likeliest token is nearly always chosen."""
 
@@ -96,16 +102,19 @@ class DoubtReading(Reading):
             return "sentence"
         last = self._statements[-1]
         if self._read == 1:
-            return "phrase" if answer.text.count(" ", last.start, last.end) < _PHRASE_WORDS else "sentence"
+            if answer.text.count(" ", last.start, last.end) >= _PHRASE_WORDS:
+                return "sentence"
+            return "choice" if self._reader.request.lists_options else "phrase"
         if whole and self._concludes(last):
             return "steps"
         return "prose" if self._read >= _PROSE_STATEMENTS else "sentence"
 
     def _concludes(self, last: Statement) -> bool:
-        """A conclusion names nothing that the steps did not, or it alone has a label such as "Answer:"."""
+        """A conclusion names nothing that the steps did not, or a label such as "Answer:" sets it apart."""
         adds_little = len(last.repeated) > len(last.words) and not _names(last)
         if last.label:
-            return adds_little or not self._statements[-2].label
+            before = self._statements[-2]
+            return adds_little or not before.label or (_is_listed(before) and not _is_listed(last))
         return adds_little and self._read >= _PROSE_STATEMENTS
 
     def _of_prose(self, answer: Answer, end: int | None) -> dict[str, float]:
@@ -134,7 +143,13 @@ class DoubtReading(Reading):
             "beside the question there": 0.0 if lead.echo else closeness or 0.0,
         }
         if kind == "steps":
-            values |= {"steps taken": math.log(self._read), "key words": math.log1p(len(key))}
+            written = reader.probabilities.logprobs[slice(*answer.token_range(lead.start, lead.end))]
+            values |= {
+                "conclusion as written": _doubt(min(sum(written), 0.0)),
+                "new in the conclusion": float(bool(lead.words)),
+                "steps taken": math.log(self._read),
+                "key words": math.log1p(len(key)),
+            }
         return values | _of_words(key)
 
     def _key_words(self, kind: Kind) -> list[Word]:
@@ -165,6 +180,12 @@ class _Surprise:
             self.squares += word.logprob**2
 
 
+def _is_listed(statement: Statement) -> bool:
+    """Its line opens with a bullet, a number, or a word and a number."""
+    text = statement.source.text
+    return _LISTED.match(text, text.rfind("\n", 0, statement.start) + 1) is not None
+
+
 def _names(statement: Statement, leads: bool = False) -> list[Word]:
     """Any word has a capital at the start of a sentence. There it is a name only in the reply itself."""
     names = [word for word in statement.words if word.specific]
@@ -190,6 +211,7 @@ def _of_words(key: list[Word]) -> dict[str, float]:
     return {
         "least key word": -math.expm1(least),
         "surprise of the least key word": min(-least, _HOPELESS) * (1 if is_reply else 0.5),
+        "first key word": _doubt(key[0].logprob),
         "first key phrase": -math.expm1(phrase),
         "finishing a key word": _doubt(finishing),
         "lead of a rival over a key word": lead,

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..claims import find_question, is_factual
+from ..claims.kinds import wants_facts
 from ..prompt import Prompt
 from ..text import WORD, Range, language_of, sentences
 
 MIN_WORDS = 3
 MAX_CHARACTERS = 400
+RAMBLING_WORDS = range(30, 400)
 
 # Every repeat that can fail is bounded, so that no message takes quadratic time.
 _BLOCK = re.compile(
@@ -52,6 +55,9 @@ _ABOUT_WORDING = re.compile(
 )
 _SUMMARY = re.compile(r"\bsummari[sz]e\b", re.IGNORECASE)
 _LABEL = re.compile(r"(?:q|question|query): +", re.IGNORECASE)
+_CHAT_STOP = re.compile(r"(?<=[^\s.]{3}[.!])\s+|(?<=\.\.\.)\s+|(?<=[?…])\s+|(?<=[。！？])")
+"""In chat, a sentence need not start with a capital."""
+_MARKS = ("?", "？", "؟")
 
 
 class Question(NamedTuple):
@@ -65,15 +71,18 @@ class Question(NamedTuple):
 
 
 def rewordable_question(message: str) -> Question | None:
-    """The message's question, if it is the user's own, in English, and safe to put in other words."""
+    """The message's question, if it is the user's own, and safe to put in other words."""
     prose = mask(message, literal_ranges(message))
     own = _after_document(prose)
-    if is_about_wording(prose) or not (found := find_question(prose[own:])):
+    if _is_material(prose) or not (found := find_question(prose[own:])):
         return None
     start, end = own + found[0], own + found[1]
     if label := _LABEL.match(prose, start, end):
         start = label.end()
     sentence, text = prose[start:end], message[start:end]
+    # Only in English is it known when the rest of a message makes the question its material.
+    if text != message.strip() and not is_english(prose):
+        return None
     is_field = ": " in sentence or (text != message.strip() and _DATA_MARK.search(sentence))
     if is_field or len(WORD.findall(sentence)) < MIN_WORDS or not _asks(text, sentence):
         return None
@@ -83,14 +92,45 @@ def rewordable_question(message: str) -> Question | None:
 def whole_as_question(message: str) -> Question | None:
     """A one-line message that asks something, though none of its sentences may be paraphrased."""
     text = message.strip()
-    asks = text and _asks(text, text.rstrip("\"'”’")) and not is_about_wording(text)
+    asks = text and _asks(text, text.rstrip("\"'”’")) and not _is_material(text)
     return Question(*message.partition(text)) if asks else None
 
 
+def buried_question(message: str, drop_chat: bool) -> Question | None:
+    """The question of a long chatty paragraph, in the user's own words, set after the paragraph.
+
+    With `drop_chat`, only the other sentences that ask for something stay before it.
+    """
+    prose = mask(message, literal_ranges(message)).rstrip()
+    if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS or _is_material(prose):
+        return None
+    edges = [0, *(stop.end() for stop in _CHAT_STOP.finditer(prose)), len(prose)]
+    places = [slice(start, end) for start, end in pairwise(edges) if start < end]
+    asking = max(places, key=lambda place: _asks_for_facts(prose[place]))
+    text = message[asking].strip()
+    if len(places) < 2 or len(text) > MAX_CHARACTERS or _asks_for_facts(prose[asking]) < 0.5:
+        return None
+    others = (message[place].strip() for place in places if place != asking)
+    kept = " ".join(each for each in others if each.endswith(_MARKS) or FORMAT.search(each))
+    before = kept if drop_chat else message.rstrip()
+    return Question(
+        before + "\n\n" * bool(before), text if text.endswith(_MARKS) else text.rstrip(".!… ") + "?", ""
+    )
+
+
+def _asks_for_facts(sentence: str) -> float:
+    """Chat joins a question to other talk with a comma."""
+    return max(map(wants_facts, (sentence, *(part for part in sentence.split(", ") if part.count(" ") > 2))))
+
+
+def _is_material(prose: str) -> bool:
+    return is_about_wording(prose) or not (is_english(prose) or is_factual(Prompt.of(prose)))
+
+
 def _asks(text: str, prose: str) -> bool:
-    if len(text) > MAX_CHARACTERS or "\n" in text or not is_english(prose):
+    if len(text) > MAX_CHARACTERS or "\n" in text:
         return False
-    return prose.endswith("?") or (not prose.endswith(("X", ":")) and is_factual(Prompt.of(prose)))
+    return prose.endswith(_MARKS) or (not prose.endswith(("X", ":")) and is_factual(Prompt.of(prose)))
 
 
 def _after_document(prose: str) -> int:

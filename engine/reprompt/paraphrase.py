@@ -1,91 +1,50 @@
-"""Other wordings of a question: paraphrases that a model writes, and restatements that hold it whole.
+"""Other wordings of a question: paraphrases that a model writes, and restatements that hold it whole."""
 
-Told only to "use other words", a small model mostly copies the question or answers it. Shown a form, it
-follows the form. Decoding is greedy, so the variety comes from the forms and costs no accuracy.
-"""
+import asyncio
+from itertools import chain
 
-from typing import NamedTuple
-
+from ..answer import Answer
+from ..errors import BackendError
 from ..prompt import Message, Prompt
 from ..stages import Backend
+from .message import is_english
 from .report import Candidate
 
-EXAMPLES = (
-    "In 1954, who first ran a mile in under 4 minutes?",
-    "Why did 'Moby-Dick' not sell well?",
-    "A cygnet is the young of which bird?",
-    "Which French river flows through Lyon?",
-)
-
-
-class Form(NamedTuple):
-    instruction: str
-    rewrites: tuple[str, ...]
-    """Of `EXAMPLES`."""
-
-    def prompt(self, question: str) -> Prompt:
-        """The question comes last, so that the backend's prefix cache serves all the rest."""
-        messages = [
-            Message("system", f"Rewrite the question {self.instruction}. Keep every detail. Never answer it.")
-        ]
-        for example, rewrite in zip(EXAMPLES, self.rewrites, strict=True):
-            messages += [Message("user", f"Rewrite: {example}"), Message("assistant", rewrite)]
-        return Prompt((*messages, Message("user", f"Rewrite: {question}")))
-
-
-FORMS = (
-    Form(
-        "as a command",
-        (
-            "Name the person who first ran a mile in under 4 minutes in 1954.",
-            "Explain why 'Moby-Dick' did not sell well.",
-            "Name the bird that a cygnet is the young of.",
-            "Name the French river that flows through Lyon.",
-        ),
+TEMPERATURE = 0.7
+INSTRUCTION = "Rewrite the question in other words. Keep its language and every detail. Never answer it."
+EXAMPLES = {
+    "In 1954, who first ran a mile in under 4 minutes?": (
+        "Which runner broke 4 minutes for the mile first, in 1954?"
     ),
-    Form(
-        "as a polite question",
-        (
-            "Can you tell me who first ran a mile in under 4 minutes in 1954?",
-            "Can you tell me why 'Moby-Dick' did not sell well?",
-            "Can you tell me which bird a cygnet is the young of?",
-            "Can you tell me which French river flows through Lyon?",
-        ),
-    ),
-    Form(
-        "so that it starts with What",
-        (
-            "What is the name of the person who first ran a mile in under 4 minutes in 1954?",
-            "What is the reason that 'Moby-Dick' did not sell well?",
-            "What is the name of the bird that a cygnet is the young of?",
-            "What is the name of the French river that flows through Lyon?",
-        ),
-    ),
-    Form(
-        "as a statement and a short question",
-        (
-            "In 1954, a certain person first ran a mile in under 4 minutes. Who was it?",
-            "For a certain reason, 'Moby-Dick' did not sell well. Why was it?",
-            "A cygnet is the young of a certain bird. Which bird is it?",
-            "A certain French river flows through Lyon. Which river is it?",
-        ),
-    ),
-    Form(
-        "with the question word last",
-        (
-            "The person who first ran a mile in under 4 minutes in 1954 was who?",
-            "The reason that 'Moby-Dick' did not sell well was what?",
-            "The bird that a cygnet is the young of is called what?",
-            "The French river that flows through Lyon is called what?",
-        ),
-    ),
-)
+    "Quel fleuve traverse Lyon ?": "Comment s'appelle le fleuve qui passe par Lyon ?",
+    "A cygnet is the young of which bird?": "Which bird's babies are called cygnets?",
+}
+"""Without them, a small model copies the question or answers it."""
 
 
-async def paraphrase(model: Backend, question: str, form: Form) -> str:
-    """Empty if the model ran on, since a rewording is about as long as its source."""
-    sampled = await model.sample(form.prompt(question), max_tokens=20 + len(question) // 3, stop=["\n"])
-    return next((answer.text.strip() for answer in sampled.answers if not answer.truncated), "")
+async def paraphrase(model: Backend, question: str, count: int) -> tuple[str, ...]:
+    """Samples of one call. One that ran on is empty, since a rewording is about as long as its source."""
+    messages = [Message("system", INSTRUCTION)]
+    for example, rewrite in EXAMPLES.items():
+        messages += [Message("user", f"Rewrite: {example}"), Message("assistant", rewrite)]
+    # The question comes last, so that the backend's prefix cache serves all the rest.
+    prompt = Prompt((*messages, Message("user", f"Rewrite: {question}")))
+
+    async def sample(n: int) -> list[Answer]:
+        longest = 20 + len(question.encode(errors="replace")) // 3
+        return (
+            await model.sample(prompt, n=n, temperature=TEMPERATURE, max_tokens=longest, stop=["\n"])
+        ).answers
+
+    try:
+        answers = await sample(count)
+    except BackendError as error:
+        if error.status != 400 or count == 1:
+            raise
+        answers = []
+    # Some servers refuse to give several samples of one call, and some give one.
+    more = await asyncio.gather(*(sample(1) for _ in range(count - len(answers))))
+    return tuple("" if each.truncated else each.text.strip() for each in chain(answers, *more))
 
 
 FRAMES = (
@@ -93,8 +52,11 @@ FRAMES = (
     "Here is a factual question. {0}",
     "{0} Read the question again: {0}",
 )
+WORDLESS_FRAMES = ("{0}\n\n{0}", "> {0}")
+"""English around a question in another language would draw an answer in English."""
 
 
 def restate(question: str, count: int) -> list[Candidate]:
     """No model writes these and no gate has to judge them, so any question gets a second chance."""
-    return [Candidate(text=frame.format(question), restated=True) for frame in FRAMES[:count]]
+    frames = FRAMES if is_english(question) else WORDLESS_FRAMES
+    return [Candidate(text=frame.format(question), restated=True) for frame in frames[:count]]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from ..claims import find_question
 from ..pause_token import PAUSE
 from ..stages import Backend
 from ..text import WORD, Range
@@ -93,6 +94,9 @@ DEFAULT_CUTS = Cuts(0.0176, 0.2898)
 """What the quick preset of `comeagain tune` fitted on SQuAD and CommonsenseQA."""
 DEFAULT_CAP = 32
 
+Placement = Literal["throughout", "question", "end"]
+"""After any preposition or conjunction, as in the paper; after those of the question; or all at the end."""
+
 
 class Site(NamedTuple):
     offset: int
@@ -111,14 +115,19 @@ class Pauser:
     tag: Tagger
     cuts: Cuts = DEFAULT_CUTS
     cap: int = DEFAULT_CAP
+    placement: Placement = "throughout"
 
     def __call__(self, text: str, protected: Sequence[Range] = (), room: int | None = None) -> Paused:
         """`text` with pauses, none strictly inside a protected range and no more than `room` in all."""
         if PAUSE in text:
             # Its author has placed them already.
             return Paused(text, 0)
-        sites = find_sites(text, self.tag(text), protected)
-        counts = self._share_out(sites, self.cap if room is None else min(self.cap, room))
+        budget = self.cap if room is None else min(self.cap, room)
+        if self.placement == "end":
+            return Paused(text + f" {PAUSE}" * budget, budget)
+        start, end = (0, len(text)) if self.placement == "throughout" else find_question(text) or (0, 0)
+        words = [Word(start + first, start + last, *rest) for first, last, *rest in self.tag(text[start:end])]
+        counts = self._share_out(find_sites(text, words, protected), budget)
         return Paused(_insert(text, counts), sum(counts.values()))
 
     def _share_out(self, sites: Iterable[Site], budget: int) -> dict[int, int]:

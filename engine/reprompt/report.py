@@ -6,6 +6,8 @@ from msgspec import Meta, Struct, structs
 
 Method = Literal["ig", "dig", "sig"]
 
+Selection = Literal["confidence", "comprehension"]
+
 Rejection = Literal["too_close", "not_a_rewording", "changed_detail", "not_entailed"]
 """The gate that stopped a paraphrase."""
 
@@ -24,6 +26,7 @@ Reason = Literal[
     "no_evidence",
     "original_best",
     "no_better_answer",
+    "over_budget",
     "deadline",
     "overloaded",
     "backend_error",
@@ -63,6 +66,8 @@ class Candidate(Struct, kw_only=True):
     topic: float | None = None
     comprehension: float | None = None
     """The mean of `distance` and `topic`."""
+    confidence: float | None = None
+    """The mean logprob of the first tokens of the answer to this wording."""
     words: list[WordWeight] = []
     risk: float | None = None
     """In mode `on-flag`, the score of the answer to this wording."""
@@ -89,15 +94,6 @@ class RepromptReport(Struct, kw_only=True):
         if self.reason is not None and self.reason not in REASONS:
             # The one sentence that was ever stored said how to install the stage.
             self.reason = "not_installed" if " " in self.reason else "error"
-
-    def after(self, earlier: Self) -> Self:
-        """A copy that also counts the time and calls of an earlier try."""
-        return structs.replace(
-            self,
-            extra_calls=self.extra_calls + earlier.extra_calls,
-            extra_tokens=self.extra_tokens + earlier.extra_tokens,
-            seconds=round(self.seconds + earlier.seconds, 3),
-        )
 
     def without_text(self) -> Self:
         """A copy that is safe to store: it holds none of the user's words."""

@@ -2,10 +2,12 @@
 
 import asyncio
 import hashlib
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -13,13 +15,13 @@ import msgspec
 from ..errors import BackendError
 from ..pause_token import PAUSE
 from ..stages import SharedCache, Tokenized, Turn, Work
-from .message import Question, rewordable_question, whole_as_question
-from .paraphrase import FORMS, FRAMES, paraphrase, restate
+from .message import Question, buried_question, is_english, rewordable_question, whole_as_question
+from .paraphrase import FRAMES, paraphrase, restate
 from .pauses import DEFAULT_CAP, Paused
-from .report import Candidate, RepromptReport
-from .worker import Gate, Pause, Score
+from .report import Candidate, RepromptReport, Selection
+from .worker import Formality, Gate, Pause, Score
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 16 * 2**20
 LIFETIME = 3600
 """In seconds. Another model may come to be served under the same name."""
@@ -73,6 +75,9 @@ PARAPHRASING_SHARE = 0.75
 MARKUP_TOKENS = 16
 """Of the context window, kept free for each message's markup."""
 ANSWER_TOKENS = 256
+FIRST_TOKENS = 4
+INFORMAL = 65.0
+"""The formality up to which a long message is chat."""
 
 Result = TypeVar("Result")
 
@@ -81,9 +86,11 @@ Result = TypeVar("Result")
 class Options:
     deadline: float = 12.0
     attribution_seconds: float = 1.6
-    paraphrases: int = len(FORMS)
+    paraphrases: int = 5
     paraphrase_model: str | None = None
-    retries: int = len(FORMS)
+    selection: Selection = "confidence"
+    drop_chat: bool = False
+    retries: int = 5
     restatements: int = len(FRAMES)
     concurrency: int = 8
     pauses: Literal["auto", "force", "off"] = "auto"
@@ -98,50 +105,89 @@ class Tools:
 
 
 class Rewording:
-    """Each step notes in `report` what it found."""
+    """Each step notes in `report` what it found. The first is `original`."""
 
     def __init__(self, turn: Turn, tools: Tools) -> None:
         self.message = turn.prompt.question
         self.report = RepromptReport()
         self.complete = True
-        """No paraphrase was lost to a passing fault, so the outcome is worth keeping."""
-        self._turn, self._tools = turn, tools
+        """Nothing was lost to a passing fault, so the outcome is worth keeping."""
+        self.turn, self._tools = turn, tools
         self._question: Question | None = None
+        self._may_paraphrase = False
         self._expires = time.monotonic() + tools.options.deadline
 
-    async def wordings(self) -> list[Candidate]:
-        """The message's question, if it has one, then those of its paraphrases that pass the gates."""
-        self._question = await asyncio.to_thread(rewordable_question, self.message)
-        if self._question is None:
-            return []
-        cache, question = self._tools.cache, self._question.text
-        key = cache.key(self._turn.owner, "paraphrases", self._turn.model.name, question)
-        candidates = await cache.get(key, list[Candidate])
-        if candidates is None:
-            candidates = await self._tools.work(Gate(question, await self._paraphrases(question)))
-            if self.complete:
-                await cache.put(key, candidates)
-        self.report.candidates = [Candidate(text=question, original=True), *candidates]
-        return [candidate for candidate in self.report.candidates if not candidate.rejected]
+    async def original(self) -> list[Candidate]:
+        """The message's question, if it has one."""
+        question = await self._buried() or await asyncio.to_thread(rewordable_question, self.message)
+        self._may_paraphrase = question is not None
+        self._question = question or whole_as_question(self.message)
+        return self._noted([Candidate(text=self._question.text, original=True)] if self._question else [])
 
     def restatements(self) -> list[Candidate]:
-        """Follows `wordings`, which finds the question."""
-        self._question = self._question or whole_as_question(self.message)
-        if self._question is None or not self._tools.options.restatements:
+        count = self._tools.options.restatements
+        return self._noted(restate(self._question.text, count) if self._question else [])
+
+    async def paraphrases(self) -> list[Candidate]:
+        """Those that pass the gates."""
+        model, cache, options = self.turn.model, self._tools.cache, self._tools.options
+        if not (self._question and self._may_paraphrase and options.paraphrases):
             return []
-        restated = restate(self._question.text, self._tools.options.restatements)
-        earlier = self.report.candidates or [Candidate(text=self._question.text, original=True)]
-        self.report.candidates = [*earlier, *restated]
-        return restated
+        question = self._question.text
+        key = cache.key(self.turn.owner, "paraphrases", model.name, question)
+        if (candidates := await cache.get(key, list[Candidate])) is None:
+            writer = model.named(options.paraphrase_model) if options.paraphrase_model else model
+            async with asyncio.timeout(PARAPHRASING_SHARE * options.deadline):
+                written = await paraphrase(writer, question, options.paraphrases)
+            await cache.put(key, candidates := await self._tools.work(Gate(question, written)))
+        return [candidate for candidate in self._noted(candidates) if not candidate.rejected]
 
     async def rank(self, wordings: list[Candidate]) -> list[Candidate]:
-        """Best comprehension first. The order is stable, so the original wins ties."""
+        """The best first. The order is stable, so the original wins ties."""
+        if len(wordings) < 2:
+            return wordings
         # Half of what is left keeps a slow pass, and the pauses after it, inside the deadline.
-        seconds = min(self._tools.options.attribution_seconds, (self._expires - time.monotonic()) / 2)
+        seconds = (self._expires - time.monotonic()) / 2
+        if self._tools.options.selection == "comprehension":
+            return await self._by_comprehension(
+                wordings, min(seconds, self._tools.options.attribution_seconds)
+            )
+        found = await finished(map(self._confidence, wordings), seconds)
+        self.complete = None not in found
+        return sorted(wordings, key=lambda each: math.inf if each.confidence is None else -each.confidence)
+
+    async def _by_comprehension(self, wordings: list[Candidate], seconds: float) -> list[Candidate]:
         scored = await self._tools.work(Score(tuple(wordings), seconds))
-        rejected = [candidate for candidate in self.report.candidates if candidate.rejected]
-        self.report.candidates, self.report.methods = scored.candidates + rejected, scored.methods
-        return sorted(scored.candidates, key=lambda candidate: -(candidate.comprehension or 0))
+        for wording, own in zip(wordings, scored.candidates, strict=True):
+            for name in ("words", "distance", "topic", "comprehension"):
+                setattr(wording, name, getattr(own, name))
+        self.report.methods = scored.methods
+        return sorted(wordings, key=lambda candidate: -(candidate.comprehension or 0))
+
+    async def _confidence(self, wording: Candidate) -> Candidate:
+        prompt = self.turn.prompt.asking(self.reworded(wording))
+        sampled = await self.turn.model.sample(prompt, max_tokens=FIRST_TOKENS, alternatives=1)
+        if logprobs := [token.logprob for answer in sampled.answers for token in answer.tokens]:
+            wording.confidence = round(fmean(logprobs), 4)
+        return wording
+
+    async def _buried(self) -> Question | None:
+        """Only an informal message is worth digging in, and the paper's algorithm digs in none."""
+        options = self._tools.options
+        if options.selection == "comprehension" or not options.paraphrases:
+            return None
+        question = await asyncio.to_thread(buried_question, self.message, options.drop_chat)
+        if (
+            question
+            and is_english(self.message)
+            and await self._tools.work(Formality(self.message)) > INFORMAL
+        ):
+            return None
+        return question
+
+    def _noted(self, candidates: list[Candidate]) -> list[Candidate]:
+        self.report.candidates = [*self.report.candidates, *candidates]
+        return candidates
 
     async def prompts(self, wordings: Sequence[Candidate | None]) -> list[Paused]:
         """The message with each wording for its question, and with pauses if the model is tuned for them."""
@@ -160,18 +206,10 @@ class Rewording:
             else self.message
         )
 
-    async def _paraphrases(self, question: str) -> tuple[str, ...]:
-        model, options = self._turn.model, self._tools.options
-        writer = model.named(options.paraphrase_model) if options.paraphrase_model else model
-        calls = [paraphrase(writer, question, form) for form in FORMS[: options.paraphrases]]
-        results = await finished(calls, PARAPHRASING_SHARE * options.deadline)
-        self.complete = None not in results
-        return tuple(text for text in results if text is not None)
-
     async def _pause_token(self) -> Tokenized:
         """How the backend reads [PAUSE]. Only a tuned model reads it as one token."""
-        cache, model = self._tools.cache, self._turn.model
-        key = cache.key(self._turn.owner, "pause token", model.name)
+        cache, model = self._tools.cache, self.turn.model
+        key = cache.key(self.turn.owner, "pause token", model.name)
         if (tokenized := await cache.get(key, Tokenized)) is None:
             tokenized = await model.tokenize(PAUSE) or Tokenized(0)
             await cache.put(key, tokenized)
@@ -181,21 +219,14 @@ class Rewording:
         """How many pauses the context window has room for. None if there is room for all."""
         if window is None:
             return None
-        messages = self._turn.prompt.asking(message).messages
+        messages = self.turn.prompt.asking(message).messages
         text = "\n".join(each.text for each in messages)
         free = window - MARKUP_TOKENS * len(messages) - ANSWER_TOKENS
         # No token is shorter than a byte, so most prompts need no count.
         if len(text.encode(errors="replace")) + self._tools.options.max_pauses <= free:
             return None
-        size = await self._turn.model.tokenize(text)
+        size = await self.turn.model.tokenize(text)
         return size and max(0, free - size.count)
-
-
-async def other_wordings(turn: Turn, tools: Tools, count: int) -> list[str]:
-    """The final message with its question in other words: gated paraphrases first, then restatements."""
-    run = Rewording(turn, tools)
-    others = [*(await run.wordings())[1:], *run.restatements()]
-    return [prompt.text for prompt in await run.prompts(others[:count])]
 
 
 async def finished(calls: Iterable[Coroutine[Any, Any, Result]], seconds: float) -> list[Result | None]:

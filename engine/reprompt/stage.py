@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -68,11 +69,12 @@ class Reprompting:
         return None
 
     async def _rewrite(self, run: Rewording) -> Paused:
-        report = run.report
-        async with asyncio.timeout(self._tools.options.deadline):
-            wordings = await run.wordings()
-            if len(wordings) > 1:
-                wordings = await run.rank(wordings)
+        report, options = run.report, self._tools.options
+        async with asyncio.timeout(options.deadline):
+            wordings = await run.original()
+            if options.selection == "confidence" and options.paraphrases:
+                wordings += run.restatements()
+            wordings = await run.rank([*wordings, *await run.paraphrases()])
             [prompt] = await run.prompts(wordings[:1] or [None])
         if wordings:
             wordings[0].chosen = True
@@ -83,32 +85,48 @@ class Reprompting:
         return prompt
 
     async def _retry(self, run: Rewording, flagged: Attempt, ask: Ask) -> Attempt:
+        """Restatements gain more than paraphrases and cost less, so they go first."""
         report, options = run.report, self._tools.options
-        async with asyncio.timeout(options.deadline):
+        tries: list[_Try] = []
+
+        async def ask_in(wordings: Awaitable[list[Candidate]]) -> tuple[int | None, Attempt]:
+            async with asyncio.timeout(options.deadline):
+                prompts = await run.prompts(others := await wordings)
+            retries = await finished([ask(prompt.text) for prompt in prompts], options.deadline)
+            for other, retry in zip(others, retries, strict=True):
+                other.risk = retry.verdict.score if retry else None
+            tries.extend(map(_Try, others, prompts, retries))
+            return lowest_risk(flagged, [each.attempt for each in tries])
+
+        index, best = await ask_in(self._restatements(run))
+        if best.verdict.flagged and run.turn.may_ask_again:
             try:
-                wordings = await run.wordings()
-            except TimeoutError:
-                # No paraphrase came in time, but a restatement needs none.
-                if not options.restatements:
+                index, best = await ask_in(self._paraphrases(run))
+            except (TimeoutError, BackendError, Overloaded):
+                if index is None:
                     raise
-                wordings = []
-            if len(wordings[1:]) > options.retries:
-                wordings = await run.rank(wordings)
-            paraphrases = [wording for wording in wordings if not wording.original][: options.retries]
-            others = [*paraphrases, *run.restatements()]
-            prompts = await run.prompts(others)
-        retries = await finished([ask(prompt.text) for prompt in prompts], options.deadline)
-        index, best = lowest_risk(flagged, retries)
         for original in report.candidates[:1]:
             original.risk, original.chosen = flagged.verdict.score, index is None
-        for other, retry in zip(others, retries, strict=True):
-            other.risk = retry.verdict.score if retry else None
         if index is None:
-            report.reason = "no_better_answer" if others else _why_unchanged(wordings)
+            report.reason = "no_better_answer" if tries else _why_unchanged(report.candidates)
         else:
-            others[index].chosen = True
-            report.applied, (report.prompt, report.pauses) = True, prompts[index]
+            tries[index].wording.chosen = True
+            report.applied, (report.prompt, report.pauses) = True, tries[index].prompt
         return best
+
+    async def _restatements(self, run: Rewording) -> list[Candidate]:
+        await run.original()
+        return run.restatements()
+
+    async def _paraphrases(self, run: Rewording) -> list[Candidate]:
+        paraphrases, most = await run.paraphrases(), self._tools.options.retries
+        return (await run.rank(paraphrases))[:most] if len(paraphrases) > most else paraphrases
+
+
+class _Try(NamedTuple):
+    wording: Candidate
+    prompt: Paused
+    attempt: Attempt | None
 
 
 def _why_unchanged(wordings: Sequence[Candidate]) -> Reason:

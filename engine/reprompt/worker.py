@@ -8,12 +8,11 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct, structs
 
-from ..entailment import Entailment
 from ..stages import Job
 from ..text import WORD
-from .gates import gate
+from .gates import Reader, gate
 from .message import protected_ranges
-from .pauses import Paused, Pauser
+from .pauses import Paused, Pauser, formality
 from .report import Candidate, Method, WordWeight
 
 
@@ -41,6 +40,10 @@ class Score(Job[Scored], frozen=True):
     seconds: float
 
 
+class Formality(Job[float], frozen=True):
+    message: str
+
+
 class Pause(Job[Paused], frozen=True):
     message: str
     room: int | None = None
@@ -48,17 +51,19 @@ class Pause(Job[Paused], frozen=True):
 
 @dataclass(frozen=True)
 class Worker:
-    entail: Entailment
+    read: Reader
     attribute: Attribute
     topics: "Topics"
     pauser: Pauser
 
-    def __call__(self, job: Gate | Score | Pause) -> list[Candidate] | Scored | Paused:
+    def __call__(self, job: Gate | Score | Formality | Pause) -> list[Candidate] | Scored | float | Paused:
         match job:
             case Gate(question, paraphrases):
-                return gate(question, paraphrases, self.entail)
+                return gate(question, paraphrases, self.read)
             case Score(candidates, seconds):
                 return self._score(candidates, seconds)
+            case Formality(message):
+                return formality(self.pauser.tag(message))
             case Pause(message, room):
                 return self.pauser(message, protected_ranges(message), room)
 

@@ -110,6 +110,12 @@ def quantities(text: str) -> list[Quantity]:
     return [found for match in _QUANTITY.finditer(text) if (found := _read(match))]
 
 
+def units(text: str) -> set[tuple[str, float]]:
+    """The measures that the text spells out, with or without a number. Times have too many other names."""
+    found = (_UNITS.get(word) for word in re.findall(r"[a-z]{4,}", text.lower()))
+    return {unit for unit in found if unit and unit[0] not in ("time", "%")}
+
+
 def _read(match: re.Match[str]) -> Quantity | None:
     place = (*match.span(), match[0])
     if match["amount"]:

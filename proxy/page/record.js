@@ -28,6 +28,7 @@ const REASONS = {
   not_doubtful: "the model was sure of its answer",
   not_sampled: "only a share of the answers gets this step",
   source_failed: "a source could not be reached",
+  over_budget: "the request had used its budget of tokens",
   deadline: "time ran out",
   overloaded: "the server was too busy",
   backend_error: "the model's server failed",

@@ -172,6 +172,22 @@ def test_what_stays_flagged_goes_to_the_stronger_model_and_the_verdict_says_so(s
     assert received.verdict["reprompt"]["extra_calls"] == len(backend.bodies) - 1
 
 
+def test_the_stronger_model_is_asked_before_any_rewording_which_is_tried_if_it_fails(start, backend):
+    backend.script = answering(GUESS)
+    proxy = start({"reprompter": Rewording()}, escalate_model="big")
+    assert ask(proxy).verdict["reprompt"]["model"] == "big" and len(backend.bodies) == 2
+    backend.script = lambda body: error(404, "No.") if body["model"] == "big" else better_when_reworded(body)
+    assert ask(proxy).verdict["reprompt"]["prompt"] == PAUSED
+
+
+@pytest.mark.parametrize(("budget", "calls"), [(1, 2), (10_000, 3)])
+def test_no_step_begins_once_the_requests_budget_is_spent(start, backend, budget, calls):
+    backend.script = lambda body: chat(body, "" if body["model"] == "big" else GUESS)
+    proxy = start({"reprompter": Rewording()}, escalate_model="big", max_extra_tokens=budget)
+    reason = ask(proxy).verdict["reprompt"]["reason"]
+    assert (len(backend.bodies), reason) == (calls, "over_budget" if calls == 2 else None)
+
+
 def test_side_calls_are_polite_and_drop_what_the_backend_refuses(start, backend):
     def script(body):
         return (

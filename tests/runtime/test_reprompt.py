@@ -28,7 +28,7 @@ def test_bad_cuts_are_refused(cuts):
         Settings(pause_cuts=cuts)
 
 
-@pytest.mark.parametrize(("text", "cause"), [("{", "Cannot read"), ('{"format": 2}', "has format 2")])
+@pytest.mark.parametrize(("text", "cause"), [("{", "Cannot read"), ('{"format": 3}', "has format 3")])
 def test_an_unreadable_record_is_named(tmp_path, text, cause):
     (tmp_path / FILE).write_text(text)
     with pytest.raises(ComeAgainError, match=cause):

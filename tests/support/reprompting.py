@@ -5,8 +5,8 @@ import socket
 import threading
 from contextlib import contextmanager
 
-from comeagain.engine.entailment import Inference
-from comeagain.engine.reprompt.paraphrase import FORMS
+from comeagain.engine.entailment import Reading
+from comeagain.engine.reprompt.paraphrase import INSTRUCTION
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.engine.reprompt.report import WordWeight
 from comeagain.engine.reprompt.worker import Attribution, Worker
@@ -27,12 +27,9 @@ PARAPHRASES = [
 FAITHFUL = [text for text in PARAPHRASES if "Lyon" in text]
 
 
-def paraphrase_for(system_message):
-    """None unless the message asks for a paraphrase."""
-    asked = (
-        text for form, text in zip(FORMS, PARAPHRASES, strict=True) if form.instruction in system_message
-    )
-    return next(asked, None)
+def paraphrases_for(system_message, count):
+    """Empty unless the message asks for paraphrases."""
+    return PARAPHRASES[:count] if system_message == INSTRUCTION else []
 
 
 def _equal_weights(texts, seconds):
@@ -41,7 +38,7 @@ def _equal_weights(texts, seconds):
 
 
 WORKER = Worker(
-    lambda pairs: [Inference(1, 0, 0)] * len(pairs), _equal_weights, topic_weights, Pauser(Language({}))
+    lambda pairs, _: [Reading(1, 0, 0)] * len(pairs), _equal_weights, topic_weights, Pauser(Language({}))
 )
 
 

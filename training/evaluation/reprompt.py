@@ -1,6 +1,7 @@
 """Asks the same questions in several ways through the served pipeline, and compares the answers in pairs."""
 
 import asyncio
+import math
 import random
 import re
 import time
@@ -17,6 +18,7 @@ from msgspec import Struct
 
 from ...engine.errors import ComeAgainError
 from ...engine.pipeline import Pipeline
+from ...engine.prompt import Prompt
 from ...engine.reprompt.pauses import BANDS, Tagger, measure
 from ...engine.reprompt.report import Candidate
 from ...engine.reprompt.rewording import Cache, Rewording, Tools
@@ -35,8 +37,9 @@ from ..statistics import estimate_mean, markdown
 FORMAT = 1
 BASELINE = "untuned"
 RESAMPLING_TEMPERATURE = 0.7
-USUAL_RETRIES = 2
-"""About this many of five paraphrases pass the gates."""
+SAMPLES = 9
+"""They cost about the tokens that three restatements do."""
+ASKING = Prompt.of("Ask me a question.")
 
 
 class Result(NamedTuple):
@@ -63,26 +66,34 @@ class Trial:
         return self._result(attempt.answer.text, report.pauses if report else 0)
 
     async def random(self) -> Result:
-        run = self.rewording()
-        wording = random.Random(self.question.id).choice((await run.wordings())[1:] or [None])
-        return await self._best_of([run.reworded(wording)])
+        messages = await self.messages()
+        return await self._best_of([random.Random(self.question.id).choice(messages[1:] or messages)])
 
     async def oracle(self) -> Result:
         """The ceiling for any way of choosing: right if some wording is."""
-        run = self.rewording()
-        return await self._best_of([run.reworded(wording) for wording in await run.wordings() or [None]])
+        return await self._best_of(await self.messages())
+
+    async def likelihood(self) -> Result:
+        """The wording whose own tokens the model finds likeliest."""
+        messages, model = await self.messages(), self.pipeline.turn.model
+        if len(messages) > 1:
+            forced = await asyncio.gather(*(model.force(ASKING, message) for message in messages))
+            means = [fmean([token.logprob for token in each.tokens] or [-math.inf]) for each in forced]
+            messages = [messages[means.index(max(means))]]
+        return await self._best_of(messages)
+
+    async def wording_matters(self) -> bool:
+        drafts = await asyncio.gather(*map(self.pipeline.turn.model.ask, await self.messages()))
+        return len({self.question.is_right(draft.answer()[0].text) for draft in drafts}) > 1
 
     async def resampling(self) -> Result:
-        """Sampled answers in place of reworded ones, picked from in the same way.
-
-        Writing a paraphrase costs about what an answer does, so there is one sample for each of either.
-        """
-        question, model, options = self.question, self.pipeline.turn.model, self.tools.options
+        """Sampled answers in place of reworded ones, picked from in the same way."""
+        question, model = self.question, self.pipeline.turn.model
         best = await deliver(self.pipeline)
         if best.verdict.flagged:
             sampled = await model.sample(
                 question.prompt,
-                n=options.paraphrases + USUAL_RETRIES + options.restatements,
+                n=SAMPLES,
                 temperature=RESAMPLING_TEMPERATURE,
                 max_tokens=question.max_tokens,
                 alternatives=ALTERNATIVES,
@@ -91,8 +102,14 @@ class Trial:
             _, best = lowest_risk(best, [await self.pipeline.judge(draft) for draft in drafts])
         return self._result(best.answer.text)
 
-    def rewording(self) -> Rewording:
-        return Rewording(self.pipeline.turn, self._tools())
+    async def candidates(self) -> tuple[Rewording, list[Candidate]]:
+        """The paper's: the question, and its paraphrases that pass the gates."""
+        run = Rewording(self.pipeline.turn, self._tools(selection="comprehension"))
+        return run, [*await run.original(), *await run.paraphrases()]
+
+    async def messages(self) -> list[str]:
+        run, wordings = await self.candidates()
+        return [run.reworded(wording) for wording in wordings or [None]]
 
     async def _best_of(self, messages: Sequence[str]) -> Result:
         """The first takes the place of the client's own call, so its tokens are not extra."""
@@ -113,12 +130,17 @@ ROWS: dict[str, Callable[[Trial], Awaitable[Result]]] = {
     "as-asked": lambda trial: trial.served("off"),
     "random": Trial.random,
     "oracle": Trial.oracle,
-    "optimal": lambda trial: trial.served("always", pauses="off"),
+    "optimal": lambda trial: trial.served("always", pauses="off", selection="comprehension"),
+    "likelihood": Trial.likelihood,
+    "confidence": lambda trial: trial.served("always", pauses="off", selection="confidence", restatements=0),
     "pauses": lambda trial: trial.served("always", pauses="force", paraphrases=0),
     "always": lambda trial: trial.served("always"),
+    "restatements": lambda trial: trial.served("on-flag", paraphrases=0),
     "on-flag": lambda trial: trial.served("on-flag"),
     "resampling": Trial.resampling,
 }
+USUAL_ROWS = [name for name in ROWS if name != "likelihood"]
+"""Not every backend gives the logprobs of a prompt."""
 
 
 class Outcome(Struct):
@@ -217,16 +239,17 @@ async def _measure(
     model, tools = await guard.model_name(), reprompt.build_tools(guard.settings, guard.work)
     variant = "" if row.label == BASELINE else row.label
 
+    def trial_of(question: Question, **options: Any) -> Trial:
+        own = replace(tools, options=replace(tools.options, **options))
+        return Trial(question, journal.pipeline(guard, question, model, variant=variant), own)
+
     async def one(question: Question) -> None:
-        trial = Trial(question, journal.pipeline(guard, question, model, variant=variant), tools)
-        result = await ROWS[row.name](trial)
+        is_moot = row.name == "optimal" and not await trial_of(question).wording_matters()
+        result = await ROWS[row.name](trial_of(question, **({"attribution_seconds": 0.0} if is_moot else {})))
         bands = measure(question.asked, tag(question.asked)).bands()
         row.outcomes[question.id] = Outcome(*result, question.category, dict(bands))
         if row.name in ("random", "optimal"):
-            run = replace(
-                trial, pipeline=journal.pipeline(guard, question, model, variant=variant)
-            ).rewording()
-            await run.wordings()
+            run, _ = await trial_of(question).candidates()
             row.quality[question.id] = Quality.of(run.report.candidates)
 
     await in_parallel(one, questions, AT_ONCE, row.name)

@@ -49,7 +49,8 @@ def draw_splits(
     squad: Sequence[Example], commonsense: Sequence[Example], recipe: Recipe, tag: Tagger
 ) -> Splits:
     passages = (shorten(example, recipe.passage_words) for example in _shuffled(squad, recipe.seed))
-    reading, reading_test = _split(_pausable(passages, tag), recipe.squad_examples, recipe, recipe.squad)
+    wanted = max(recipe.squad_examples, recipe.passages)
+    reading, reading_test = _split(_pausable(passages, tag), wanted, recipe, recipe.squad)
     questions = _pausable(_shuffled(commonsense, recipe.seed), tag)
     asking, asking_test = _split(questions, recipe.examples, recipe, recipe.commonsense)
     # Real prompts seldom list options, so half are asked without them.

@@ -55,9 +55,14 @@ class PauseModel(nn.Module):
         super().__init__()
         self.vocabulary = vocabulary
         self._merge_adapters: Callable[[], None] = lambda: None
+        self._recomputes = False
         self.device = device
         self.dtype = inference_dtype(device)
-        model = load_pretrained(transformers.AutoModelForCausalLM, name, dtype=self.dtype)
+        # On a CPU, the fused attention's backward pass takes several times as long as the plain one's.
+        attention = "eager" if device.type == "cpu" else None
+        model = load_pretrained(
+            transformers.AutoModelForCausalLM, name, dtype=self.dtype, attn_implementation=attention
+        )
         _make_room(model, vocabulary)
         self.model: Any = model.to(device).eval().requires_grad_(False)
         embedding = self.model.get_input_embeddings()
@@ -72,7 +77,8 @@ class PauseModel(nn.Module):
         else:
             self._merge_adapters = partial(merge_adapters, add_adapters(self.model, method))
         # Without checkpoints, the backward pass would keep every 4-bit matrix unpacked.
-        if self.device.type == "cuda" or method in ("qlora", "qa-lora"):
+        self._recomputes = self.device.type == "cuda" or method in ("qlora", "qa-lora")
+        if self._recomputes:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -86,8 +92,12 @@ class PauseModel(nn.Module):
         # Padding on the right needs no mask: nothing attends to what follows it.
         tokens = self._pad(rows, "right")
         with self._autocast():
-            hidden = self.model.get_decoder()(input_ids=tokens, use_cache=False).last_hidden_state
-            spans = [h[len(p) - 1 : len(row)] for h, p, row in zip(hidden, prompts, rows, strict=True)]
+            start, cache = self._read_up_to_pauses(prompts, tokens)
+            hidden = self._decode(cache, tokens=tokens[:, start:])
+            spans = [
+                own[len(prompt) - 1 - start : len(row) - start]
+                for own, prompt, row in zip(hidden, prompts, rows, strict=True)
+            ]
             return self.model.get_output_embeddings()(torch.cat(spans))[:, : self.vocabulary.pause].float()
 
     @torch.no_grad()
@@ -131,6 +141,26 @@ class PauseModel(nn.Module):
         # safetensors ignores the umask and lets only the owner read, which shuts out a server's own user.
         for weights in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", weights)
+
+    def _read_up_to_pauses(self, prompts: Sequence[Tokens], tokens: Tensor) -> tuple[int, Any]:
+        """How many tokens come before the batch's first pause or answer, and their keys and values.
+
+        They do not depend on the new embedding. Read apart, they cost the frozen layers no backward pass,
+        and the gradients stay exact.
+        """
+        pause = self.vocabulary.pause
+        start = min(prompt.index(pause) if pause in prompt else len(prompt) - 1 for prompt in prompts)
+        if not start or self._recomputes:
+            return 0, None
+        cache = transformers.DynamicCache(config=self.model.config)
+        self._decode(cache, embedded=self.model.get_input_embeddings().weight[tokens[:, :start]])
+        return start, cache
+
+    def _decode(self, cache: Any, tokens: Tensor | None = None, embedded: Tensor | None = None) -> Tensor:
+        # The cache goes by position, since its keyword differs between versions of transformers.
+        return self.model.get_decoder()(
+            tokens, None, None, cache, inputs_embeds=embedded, use_cache=cache is not None
+        ).last_hidden_state
 
     def _pad(self, rows: Sequence[Tokens], side: str) -> Tensor:
         tensors = [torch.tensor(row) for row in rows]
@@ -180,7 +210,7 @@ def check_models(recipe: Recipe) -> None:
         raise ComeAgainError(f"{recipe.model} has no chat template. Tune its instruction-tuned version.")
     if PAUSE in tokenizer.get_vocab():
         raise ComeAgainError(f"{recipe.model} already has a {PAUSE} token. Tune the model that it came from.")
-    if recipe.method == "reverse-proxy":
+    if recipe.distils:
         _check_shared_tokenizer(recipe, tokenizer)
         _check_architecture(recipe.small_model)
 

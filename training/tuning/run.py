@@ -71,8 +71,8 @@ class TuningRun:
     def _tune(self, plan: TuningRecord) -> TuningRecord:
         student = self._load(self._recipe.model)
         untuned = self._accuracy("the untuned model", student, pauses=False)
-        distilling = self._recipe.method == "reverse-proxy"
-        samples = self._distil(student) if distilling else self._gold(self._splits.commonsense)
+        examples = [*self._splits.commonsense, *self._splits.squad[: self._recipe.passages]]
+        samples = self._distil(student, examples) if self._recipe.distils else self._gold(examples)
         torch.manual_seed(self._recipe.seed)
         student.unfreeze(self._recipe.method)
         self._trainer.train("model", student, samples)
@@ -87,12 +87,14 @@ class TuningRun:
             self._workspace.finish(record)
         return record
 
-    def _distil(self, student: PauseModel) -> list[Sample]:
+    def _distil(self, student: PauseModel, examples: Sequence[Example]) -> list[Sample]:
         small = self._load(self._recipe.small_model)
         small.unfreeze("reverse-proxy")
         distiller = Distiller(student, small, small.snapshot(), self._pauser, self._recipe)
-        self._trainer.train("small model", small, self._gold(self._splits.squad))
-        parts = self._in_parts("Asking the teacher", self._splits.commonsense, lambda e: pack(distiller(e)))
+        self._trainer.train(
+            "small model", small, self._gold(self._splits.squad[: self._recipe.squad_examples])
+        )
+        parts = self._in_parts("Asking the teacher", examples, lambda e: pack(distiller(e)))
         return [sample for part in parts for sample in unpack(part)]
 
     def _accuracy(self, subject: str, model: PauseModel, pauses: bool) -> float:
@@ -132,6 +134,7 @@ class TuningRun:
             data_digest=hashlib.sha256(msgspec.json.encode(self._splits)).hexdigest()[:16],
             cuts=self._pauser.cuts,
             max_pauses=self._pauser.cap,
+            placement=self._pauser.placement,
         )
 
 

@@ -35,7 +35,7 @@ def command(
     out: Annotated[
         Path, typer.Option(help="Where results gather. Runs that share it share work and a table.")
     ] = RESULTS,
-    rows: Annotated[str, typer.Option(help="Ways of asking, separated by commas. By default, all.")] = "",
+    rows: Annotated[str, typer.Option(help="Ways of asking, separated by commas. By default, most.")] = "",
     label: Annotated[str, typer.Option(help="The model's name in the table. By default, untuned.")] = "",
     start: Annotated[int, typer.Option(min=0, help="Skip this many questions.")] = 0,
     limit: Annotated[int, typer.Option(min=1, help="Use this many questions.")] = 600,
@@ -45,9 +45,11 @@ def command(
 ) -> None:
     """Measure what reprompting does to accuracy. Without --questions, print the saved results."""
     require_extra("Evaluation", "fit", "scipy")
-    from ....training.evaluation.reprompt import BASELINE, ROWS, Row, evaluate, tables
+    from ....training.evaluation.reprompt import BASELINE, USUAL_ROWS, Row, evaluate, tables
 
-    wanted = [Row.open(out, label or BASELINE, name.strip()) for name in (rows.split(",") if rows else ROWS)]
+    wanted = [
+        Row.open(out, label or BASELINE, name.strip()) for name in (rows.split(",") if rows else USUAL_ROWS)
+    ]
     if questions:
         asked = read_questions(questions, start, limit, system, distractors)
         asyncio.run(evaluate(settings, asked, wanted, out, timed))

@@ -9,14 +9,14 @@ from comeagain.cli.commands.eval import reprompt
 from comeagain.engine.errors import ComeAgainError
 from comeagain.training.datasets import read_questions
 from support.backend import chat, error, scripted_backend
-from support.reprompting import FAITHFUL, QUESTION, model_service, paraphrase_for
+from support.reprompting import FAITHFUL, QUESTION, model_service, paraphrases_for
 
 
 def script(body):
     """The model knows the river only when it is asked politely."""
     system, question = body["messages"][0]["content"], body["messages"][-1]["content"]
-    text = paraphrase_for(system) or ("It is the Rhone." if question == FAITHFUL[1] else "It is the *Seine*.")
-    return chat(body, *[text] * body["n"])
+    text = "It is the Rhone." if question == FAITHFUL[1] else "It is the *Seine*."
+    return chat(body, *paraphrases_for(system, body["n"]) or [text] * body["n"])
 
 
 @pytest.fixture
@@ -52,7 +52,14 @@ def changes(output):
 
 def test_every_row_is_paired_with_the_question_as_asked(evaluate):
     output = evaluate()
-    expected = {"oracle": "+100.0", "on-flag": "+100.0", "pauses": "+0.0", "resampling": "+0.0"}
+    expected = {
+        "oracle": "+100.0",
+        "on-flag": "+100.0",
+        "confidence": "+100.0",
+        "restatements": "+0.0",
+        "pauses": "+0.0",
+        "resampling": "+0.0",
+    }
     assert {f"untuned {row}": change for row, change in expected.items()}.items() <= changes(output).items()
     assert "coverage 5.00 a question, correctness 80%" in output
 

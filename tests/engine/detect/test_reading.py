@@ -64,6 +64,13 @@ def test_length_alone_does_not_raise_the_score():
     )
 
 
+def test_a_conclusion_after_numbered_steps_is_read_as_one_and_counts_as_it_is_written():
+    steps = "Step 1: Peru is a country.\nStep 2: It has a seat of government.\n\nAnswer{}: Lima."
+    rows = DEFAULT.detect(CAPITAL, answer(steps.format(""))).inputs
+    assert DEFAULT.reading.group(rows[0]) == "steps, sampled"
+    assert score(steps.format("<0.3>")) > score(steps.format("")) + 0.01
+
+
 def test_sure_sentences_do_not_hide_a_guess():
     assert is_flagged("The capital of Peru is Cusco<0.04>. It lies in the Andes. It has an airport.")
     assert is_flagged("The capital is Lima. It has a port. It was founded by Pizarro<0.01> in 1912<0.01>.")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comeagain.engine.pause_token import PAUSE
-from comeagain.engine.reprompt.message import protected_ranges, rewordable_question
+from comeagain.engine.reprompt.message import buried_question, protected_ranges, rewordable_question
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.models.language import Language
 
@@ -32,6 +32,8 @@ PIECES = [
     [
         ("Who wrote Emma?", "Who wrote Emma?"),
         ("  who wrote emma\r\n", "who wrote emma"),
+        ("Was ist die Hauptstadt von Frankreich?", "Was ist die Hauptstadt von Frankreich?"),
+        ("法国的首都是哪里？", "法国的首都是哪里？"),
         ("Name the author of Emma.", "Name the author of Emma."),
         ("Who wrote Emma? Answer in JSON.", "Who wrote Emma?"),
         ("Question: Who wrote Emma?\nAnswer:", "Who wrote Emma?"),
@@ -63,9 +65,7 @@ def test_the_question_is_found(message, question):
         "faq:\n  ask: How do I log in?",
         "> Where is the station?",
         "```\nWhat is this for?",
-        "Was ist die Hauptstadt von Frankreich?",
-        "¿Cuál es la capital de Francia?",
-        "法国的首都是哪里？",
+        "Traduis cette phrase en anglais. Où est la gare ?",
         "Who " + "really " * 80 + "knows?",
     ],
 )
@@ -131,3 +131,13 @@ def test_any_message_is_split_without_loss(message):
     assert all(0 <= bound <= len(message) for bound in bounds)
     if question := rewordable_question(message):
         assert question.reworded(question.text) == message
+
+
+@given(
+    st.lists(st.sampled_from([*PIECES, "so who wrote emma and when was it then", " lol " * 9]), max_size=14)
+)
+def test_digging_out_a_question_loses_and_invents_no_word(pieces):
+    message = "".join(pieces)
+    if found := buried_question(message, drop_chat=False):
+        assert found.reworded(found.text).startswith(message.rstrip())
+        assert found.text.rstrip("?") in message

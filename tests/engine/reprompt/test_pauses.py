@@ -23,6 +23,19 @@ def test_pauses_go_where_the_paper_puts_them():
     assert paused.pauses == 10
 
 
+@pytest.mark.parametrize(
+    ("placement", "expected"),
+    [
+        ("throughout", "It lies in <5> Peru. Who is the mayor of <5> Lima?"),
+        ("question", "It lies in Peru. Who is the mayor of <5> Lima?"),
+        ("end", "It lies in Peru. Who is the mayor of Lima? <10>"),
+    ],
+)
+def test_pauses_go_where_the_placement_says(placement, expected):
+    pauser = Pauser(TAG, cap=10, placement=placement)
+    assert counted(pauser("It lies in Peru. Who is the mayor of Lima?")) == expected
+
+
 def test_abstractness_is_the_mean_of_the_scaled_scores_over_the_length():
     chunk = [Word(0, 1, "noun", 5.0), Word(2, 3, "conjunction", 3.0)]
     assert abstractness(chunk) == (0.75 + 0.75) / 2 / 2

@@ -4,23 +4,16 @@ import re
 import msgspec
 import pytest
 
-from comeagain.engine.answer import Answer
+from comeagain.engine.answer import Answer, Token
 from comeagain.engine.errors import BackendError, Overloaded
 from comeagain.engine.pause_token import PAUSE
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.reprompt.report import RepromptReport
-from comeagain.engine.reprompt.rewording import (
-    ANSWER_TOKENS,
-    MARKUP_TOKENS,
-    Cache,
-    Options,
-    Tools,
-    other_wordings,
-)
+from comeagain.engine.reprompt.rewording import ANSWER_TOKENS, MARKUP_TOKENS, Cache, Options, Tools
 from comeagain.engine.reprompt.stage import MAX_MESSAGE, Admission, Reprompting
-from comeagain.engine.stages import Attempt, Sampled, Tokenized, Turn
+from comeagain.engine.stages import Attempt, Sampled, Spent, Tokenized, Turn
 from comeagain.engine.verdict import Unchecked, Verdict
-from support.reprompting import FAITHFUL, QUESTION, WORKER, paraphrase_for
+from support.reprompting import FAITHFUL, QUESTION, WORKER, paraphrases_for
 
 pytestmark = pytest.mark.anyio
 
@@ -28,20 +21,21 @@ pytestmark = pytest.mark.anyio
 class Model:
     name = "scripted"
 
-    def __init__(self, tuned=False, window=2048, before=None):
+    def __init__(self, tuned=False, window=2048, before=None, knows=None, most=5):
         self.tuned, self.window, self.before, self.prompts = tuned, window, before, []
-        self.tokenized = []
+        self.tokenized, self.knows, self.most, self.spent = [], knows, most, Spent()
 
     def named(self, name):
         self.writer = name
         return self
 
-    async def sample(self, prompt, **options):
+    async def sample(self, prompt, n=1, **options):
         self.prompts.append(prompt)
-        text = paraphrase_for(prompt.messages[0].text)
         if self.before:
-            await self.before(text)
-        return Sampled([Answer(text)], 7, 3)
+            await self.before(prompt.question)
+        if texts := paraphrases_for(prompt.messages[0].text, min(n, self.most)):
+            return Sampled([Answer(text) for text in texts], 7, 3)
+        return Sampled([Answer("The", [Token("The", -0.1 if prompt.question == self.knows else -2.0)])], 7, 1)
 
     async def tokenize(self, text):
         self.tokenized.append(text)
@@ -68,8 +62,9 @@ async def fail(_):
     raise BackendError("Down.")
 
 
-def stage(shared=None, work=work, restatements=0, **options):
-    return Reprompting(Tools(work, Options(restatements=restatements, **options), Cache(shared=shared)))
+def stage(shared=None, work=work, **options):
+    options = Options(**{"restatements": 0, "selection": "comprehension"} | options)
+    return Reprompting(Tools(work, options, Cache(shared=shared)))
 
 
 def turn(message=QUESTION, owner="", **model):
@@ -142,14 +137,54 @@ async def test_the_original_wins_a_tie():
     assert (report.reason, report.candidates[0].chosen) == ("original_best", True)
 
 
-async def test_a_failed_paraphrase_is_left_behind_and_the_outcome_is_not_cached():
+@pytest.mark.parametrize("known", [FAITHFUL[2], f"Here is a factual question. {QUESTION}", None])
+async def test_by_default_the_wording_that_the_model_starts_most_surely_is_sent(known):
+    report = await stage(selection="confidence", restatements=3).rewrite(turn(knows=known))
+    assert (report.prompt, report.reason) == (known, None if known else "original_best")
+    assert report.methods == [] and len([c for c in report.candidates if c.confidence]) == 8
+
+
+async def test_a_wording_that_could_not_be_tried_is_left_behind_and_the_outcome_is_not_cached():
     async def fail_one(text):
         if text == FAITHFUL[0]:
             await fail(text)
 
-    reprompter = stage()
-    assert len((await reprompter.rewrite(turn(before=fail_one))).candidates) == 5
-    assert len((await reprompter.rewrite(turn())).candidates) == 6
+    reprompter = stage(selection="confidence")
+    assert not (await reprompter.rewrite(turn(before=fail_one, knows=FAITHFUL[0]))).applied
+    assert (await reprompter.rewrite(turn(knows=FAITHFUL[0]))).prompt == FAITHFUL[0]
+
+
+async def test_a_backend_that_gives_one_sample_of_a_call_is_asked_for_the_rest():
+    asked = turn(most=1)
+    await stage().rewrite(asked)
+    assert len(asked.model.prompts) == 5
+
+
+RAMBLING = (
+    "ok so me and my aunt were up late and we got stuck, she is really no help at all and i am so tired. "
+    "anyway which river flows thru lyon... also do you like it there? thx, you are great"
+)
+DUG_OUT = "anyway which river flows thru lyon?"
+
+
+@pytest.mark.parametrize(
+    ("options", "sent"),
+    [
+        ({}, f"{RAMBLING}\n\n{DUG_OUT}"),
+        ({"drop_chat": True}, f"also do you like it there?\n\n{DUG_OUT}"),
+        ({"paraphrases": 0}, None),
+    ],
+)
+async def test_a_buried_question_is_set_last_and_no_word_is_lost_unless_the_operator_says(options, sent):
+    assert (await stage(selection="confidence", **options).rewrite(turn(RAMBLING))).prompt == sent
+
+
+async def test_a_formal_passage_is_no_chat_and_is_never_dropped():
+    passage = "The city of Lyon lies in the east of France, at the junction of two rivers. " * 3
+    report = await stage(selection="confidence", drop_chat=True).rewrite(
+        turn(passage + QUESTION, knows=passage + FAITHFUL[0])
+    )
+    assert report.prompt == passage + FAITHFUL[0]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +208,7 @@ async def test_the_backend_is_asked_about_the_pause_token_once_and_counts_only_l
         ask = asking(*[attempt(0.95)] * 7)
         await reprompter.retry(asked, attempt(0.9), ask)
         assert len(ask.questions) == 7 and all(PAUSE in question for question in ask.questions)
-    assert [len(asked.model.tokenized) for asked in turns] == [1 + counts, counts]
+    assert [len(asked.model.tokenized) for asked in turns] == [1 + 2 * counts, 2 * counts]
 
 
 def test_a_stored_reason_that_is_a_sentence_becomes_its_code():
@@ -278,14 +313,29 @@ async def test_on_flag_asks_only_the_best_paraphrases():
 
 
 async def test_on_flag_restates_a_question_whose_paraphrases_come_too_late():
-    ask = asking(*[attempt(0.05, "The Rhone.")] * 3)
+    ask = asking(*[attempt(0.6, "The Rhone.")] * 3)
     best, report = await stage(restatements=3, deadline=0.4).retry(turn(before=forever), attempt(0.9), ask)
     assert (best.answer.text, report.applied) == ("The Rhone.", True)
 
 
-async def test_other_wordings_are_paraphrases_and_then_restatements():
-    *paraphrases, restated = await other_wordings(turn(), Tools(work, Options(), Cache()), 5)
-    assert paraphrases == FAITHFUL and QUESTION in restated != QUESTION
+async def test_on_flag_writes_no_paraphrase_once_a_restatement_is_clear():
+    asked, ask = turn(), asking(*[attempt(0.05, "The Rhone.")] * 3)
+    best, _ = await stage(restatements=3).retry(asked, attempt(0.9), ask)
+    assert (best.verdict.flagged, asked.model.prompts) == (False, [])
+
+
+async def test_on_flag_writes_no_paraphrase_once_the_budget_is_spent():
+    asked, ask = turn(), asking(*[attempt(0.95)] * 3)
+    asked.model.spent.tokens = asked.budget
+    await stage(restatements=3).retry(asked, attempt(0.9), ask)
+    assert (len(ask.questions), asked.model.prompts) == (3, [])
+
+
+async def test_a_question_in_another_language_is_restated_without_english():
+    question, ask = "¿Cuál es la capital de Perú?", asking(*[attempt(0.95)] * 3)
+    await stage(restatements=3).retry(turn(question), attempt(0.9), ask)
+    assert len(ask.questions) == 2
+    assert not any(re.search(r"\w", asked.replace(question, "")) for asked in ask.questions)
 
 
 async def test_on_flag_restates_a_question_that_has_no_faithful_paraphrase():
@@ -308,7 +358,6 @@ async def test_on_flag_restates_a_question_that_has_no_faithful_paraphrase():
         ("Complete the sequence: Johnson, Nixon, Ford?", 3),
         ("In which county is Wentworth", 3),
         ("Translate this: who is he?", 0),
-        ("¿Cuál es la capital de Perú?", 0),
         ("Write a haiku about rivers.", 0),
     ],
 )

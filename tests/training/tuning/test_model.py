@@ -31,6 +31,21 @@ def test_each_listed_architecture_trains_and_saves_what_it_learnt(tmp_path, fami
     torch.testing.assert_close(served[:, -1, : vocabulary.pause].float(), learnt, atol=0.1, rtol=0)
 
 
+def test_reading_up_to_the_first_pause_apart_changes_no_gradient(tiny, monkeypatch):
+    monkeypatch.setattr("comeagain.training.tuning.model.inference_dtype", lambda _: torch.float32)
+    model = PauseModel(tiny, Vocabulary(tiny), torch.device("cpu"))
+    model.unfreeze("reverse-proxy")
+    pause = model.vocabulary.pause
+
+    def gradients():
+        loss = model([[5, 6, 7, pause, 8], [9, 8, 7, 6, 5, pause]], [[8, 9], [3]]).square().mean()
+        return torch.autograd.grad(loss, list(model.trainable().values()))
+
+    apart = gradients()
+    monkeypatch.setattr(model, "_read_up_to_pauses", lambda *_: (0, None))
+    torch.testing.assert_close(apart, gradients())
+
+
 def test_a_small_model_with_another_tokenizer_is_refused_unless_unused(tiny, tmp_path):
     other = write_model(tmp_path, size=300)
     check_models(tiny_recipe(tiny, small_model=other, method="lora"))

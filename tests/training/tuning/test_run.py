@@ -44,6 +44,13 @@ def tuned(tiny, tmp_path_factory):
     return out, tune(tiny_recipe(tiny), out)
 
 
+def test_the_gold_teacher_needs_no_small_model_and_passages_add_steps(tiny, tmp_path):
+    steps = {}
+    recipe = tiny_recipe(tiny, teacher="gold", small_model="absent/model", passages=4)
+    tune(recipe, tmp_path, lambda title, _, total, loss: steps.update({title: total}))
+    assert {title: total for title, total in steps.items() if "Tuning" in title} == {"Tuning the model": 3}
+
+
 def test_the_checkpoint_reads_pause_as_one_token_and_leaves_its_neighbours_alone(tuned):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tuned[0])
     (pause,) = tokenizer.encode(PAUSE)
