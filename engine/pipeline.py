@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
@@ -245,10 +245,12 @@ class Pipeline:
             draft = await backend.ask(question)
         except BackendError:
             return None
-        return None if draft.calls_tool else await self._judge_another(draft)
+        # The first model's samples say nothing of another model's answer.
+        checks = replace(self.checks, turn=replace(self.turn, model=backend, samples=[])) if model else None
+        return None if draft.calls_tool else await self._judge_another(draft, checks)
 
-    async def _judge_another(self, draft: Draft) -> Attempt:
-        return self.checks.redecide(await self.checks.judge(draft), steering=True)
+    async def _judge_another(self, draft: Draft, checks: Checks | None = None) -> Attempt:
+        return self.checks.redecide(await (checks or self.checks).judge(draft), steering=True)
 
     async def _reuse_samples(self, turn: Turn, flagged: Attempt, _: Ask) -> tuple[Attempt, RepromptReport]:
         drafts = [draft for draft in turn.samples if not (draft.calls_tool or draft.truncated)]

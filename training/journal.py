@@ -161,9 +161,11 @@ class KeptModel:
     async def force(self, prompt: Prompt, text: str, alternatives: int = 1) -> Answer:
         self.spent.calls += 1
         call = self.name, self._variant, _as_key(prompt), text, alternatives
-        return await self._journal.once(
+        forced = await self._journal.once(
             "force", call, Answer, lambda: self._model.force(prompt, text, alternatives)
         )
+        self.spent.tokens += len(forced.tokens)
+        return forced
 
     def _twin(self, model: Backend) -> "KeptModel":
         twin = copy(self)

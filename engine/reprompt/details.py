@@ -4,6 +4,7 @@ An entailment model forgives a changed one too often. All that takes understandi
 """
 
 import re
+from collections import Counter
 from difflib import SequenceMatcher
 
 from ..text import WORD, sentences, words
@@ -16,7 +17,7 @@ _NEGATION = re.compile(
     | nunca|sin|ning[uú]n\w* | non|senza | não|sem | niet|geen|zonder | не|нет|без | bez | değil)\b""",
     re.IGNORECASE | re.VERBOSE,
 )
-_SYMBOL = re.compile(r"[$€£¥%°+=<>*^#]|\w+(?:_\w+)+|\w+\(\)")
+_SYMBOL = re.compile(r"[$€£¥%°+=<>*^#]|\w+(?:_\w+)+|\w+\(\)|(?<=\d )[-/×÷](?= \d)")
 _MISTYPED = 0.8
 """How alike two spellings of one name are."""
 
@@ -28,13 +29,19 @@ def keeps_details(question: str, paraphrase: str, language: str | None = "en") -
         and all(rule.lower() in paraphrase.lower() for rule in FORMAT.findall(question))
         and set(_SYMBOL.findall(question)) == set(_SYMBOL.findall(paraphrase))
         and _numbers(question) == _numbers(paraphrase)
-        and units(question) == units(paraphrase)
+        and _same_units(units(question), units(paraphrase))
         and bool(_NEGATION.search(question)) == bool(_NEGATION.search(paraphrase))
         # In German every noun has a capital.
         and (
             language == "de" or (_has_names_of(question, paraphrase) and _has_names_of(paraphrase, question))
         )
     )
+
+
+def _same_units(before: set[tuple[str, float]], after: set[tuple[str, float]]) -> bool:
+    """A unit of time may give way to a word such as "when" or "monthly", but not to another unit."""
+    changed = before ^ after
+    return all(kind == "time" for kind, _ in changed) and (changed <= before or changed <= after)
 
 
 def _numbers(text: str) -> set[tuple[object, ...]]:
@@ -47,7 +54,7 @@ def _has_names_of(source: str, other: str) -> bool:
     names = (
         match[0]
         for match in WORD.finditer(source)
-        if match[0] != match[0].lower() and len(match[0].partition("'")[0]) > 1
+        if match[0] != match[0].lower() and match[0].replace("’", "'").partition("'")[0] != "I"
         if WORD.search(source, max(start for start in starts if start <= match.start()), match.start())
     )
     return all(any(_is_same(part, word) for word in given) for name in names for part in _spellings(name))
@@ -65,5 +72,6 @@ def _is_same(name: str, word: str) -> bool:
         return name == word
     if longer.startswith(shorter[:-1]) and len(longer) - len(shorter) <= 3:
         return len(shorter) > 4 or longer.startswith(shorter)
-    is_near = name[0] == word[0] and len(longer) - len(shorter) <= 1
-    return is_near and SequenceMatcher(None, name, word).ratio() >= _MISTYPED
+    # A slip drops, doubles or swaps letters. Another letter makes another name, as Iceland does of Ireland.
+    slips = Counter(shorter) <= Counter(longer) and len(longer) - len(shorter) <= 1
+    return slips and name[0] == word[0] and SequenceMatcher(None, name, word).ratio() >= _MISTYPED

@@ -55,7 +55,7 @@ _ABOUT_WORDING = re.compile(
 )
 _SUMMARY = re.compile(r"\bsummari[sz]e\b", re.IGNORECASE)
 _LABEL = re.compile(r"(?:q|question|query): +", re.IGNORECASE)
-_CHAT_STOP = re.compile(r"(?<=[^\s.]{3}[.!])\s+|(?<=\.\.\.)\s+|(?<=[?…])\s+|(?<=[。！？])")
+_CHAT_STOP = re.compile(r"(?<=[^\s.]{3}[.!])\s+|(?<=\.\.\.)\s+|(?<=[?…])\s+")
 """In chat, a sentence need not start with a capital."""
 _MARKS = ("?", "？", "؟")
 
@@ -74,7 +74,7 @@ def rewordable_question(message: str) -> Question | None:
     """The message's question, if it is the user's own, and safe to put in other words."""
     prose = mask(message, literal_ranges(message))
     own = _after_document(prose)
-    if _is_material(prose) or not (found := find_question(prose[own:])):
+    if is_about_wording(prose) or not (found := find_question(prose[own:])):
         return None
     start, end = own + found[0], own + found[1]
     if label := _LABEL.match(prose, start, end):
@@ -92,17 +92,20 @@ def rewordable_question(message: str) -> Question | None:
 def whole_as_question(message: str) -> Question | None:
     """A one-line message that asks something, though none of its sentences may be paraphrased."""
     text = message.strip()
-    asks = text and _asks(text, text.rstrip("\"'”’")) and not _is_material(text)
+    asks = text and _asks(text, text.rstrip("\"'”’")) and not is_about_wording(text)
     return Question(*message.partition(text)) if asks else None
 
 
 def buried_question(message: str, drop_chat: bool) -> Question | None:
-    """The question of a long chatty paragraph, in the user's own words, set after the paragraph.
+    """The question of a long chatty paragraph in English, in the user's own words, set after the paragraph.
 
     With `drop_chat`, only the other sentences that ask for something stay before it.
     """
     prose = mask(message, literal_ranges(message)).rstrip()
-    if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS or _is_material(prose):
+    if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS:
+        return None
+    holds_material = is_about_wording(prose) or _SUMMARY.search(prose) or _after_document(prose)
+    if holds_material or not (is_english(prose) and is_factual(Prompt.of(prose))):
         return None
     edges = [0, *(stop.end() for stop in _CHAT_STOP.finditer(prose)), len(prose)]
     places = [slice(start, end) for start, end in pairwise(edges) if start < end]
@@ -121,10 +124,6 @@ def buried_question(message: str, drop_chat: bool) -> Question | None:
 def _asks_for_facts(sentence: str) -> float:
     """Chat joins a question to other talk with a comma."""
     return max(map(wants_facts, (sentence, *(part for part in sentence.split(", ") if part.count(" ") > 2))))
-
-
-def _is_material(prose: str) -> bool:
-    return is_about_wording(prose) or not (is_english(prose) or is_factual(Prompt.of(prose)))
 
 
 def _asks(text: str, prose: str) -> bool:

@@ -119,8 +119,8 @@ class Pauser:
 
     def __call__(self, text: str, protected: Sequence[Range] = (), room: int | None = None) -> Paused:
         """`text` with pauses, none strictly inside a protected range and no more than `room` in all."""
-        if PAUSE in text:
-            # Its author has placed them already.
+        if PAUSE in text or (0, len(text)) in protected:
+            # Its author has placed them already, or all of it must stay as it is.
             return Paused(text, 0)
         budget = self.cap if room is None else min(self.cap, room)
         if self.placement == "end":

@@ -15,7 +15,7 @@ import msgspec
 from ..errors import BackendError
 from ..pause_token import PAUSE
 from ..stages import SharedCache, Tokenized, Turn, Work
-from .message import Question, buried_question, is_english, rewordable_question, whole_as_question
+from .message import Question, buried_question, rewordable_question, whole_as_question
 from .paraphrase import FRAMES, paraphrase, restate
 from .pauses import DEFAULT_CAP, Paused
 from .report import Candidate, RepromptReport, Selection
@@ -76,6 +76,7 @@ MARKUP_TOKENS = 16
 """Of the context window, kept free for each message's markup."""
 ANSWER_TOKENS = 256
 FIRST_TOKENS = 4
+CHARACTERS_A_TOKEN = 4
 INFORMAL = 65.0
 """The formality up to which a long message is chat."""
 
@@ -114,19 +115,32 @@ class Rewording:
         """Nothing was lost to a passing fault, so the outcome is worth keeping."""
         self.turn, self._tools = turn, tools
         self._question: Question | None = None
-        self._may_paraphrase = False
-        self._expires = time.monotonic() + tools.options.deadline
+        self._may_paraphrase = self._repeats = False
+        self.expires = time.monotonic() + tools.options.deadline
 
-    async def original(self) -> list[Candidate]:
-        """The message's question, if it has one."""
-        question = await self._buried() or await asyncio.to_thread(rewordable_question, self.message)
-        self._may_paraphrase = question is not None
+    async def original(self, dig: bool = False) -> list[Candidate]:
+        """The message's question, if it has one. With `dig`, it may be one that chat has buried."""
+        buried = await self._buried() if dig else None
+        question = buried or await asyncio.to_thread(rewordable_question, self.message)
+        self._may_paraphrase, self._repeats = (
+            question is not None,
+            bool(buried) and not self._tools.options.drop_chat,
+        )
         self._question = question or whole_as_question(self.message)
         return self._noted([Candidate(text=self._question.text, original=True)] if self._question else [])
 
     def restatements(self) -> list[Candidate]:
-        count = self._tools.options.restatements
-        return self._noted(restate(self._question.text, count) if self._question else [])
+        if self._question is None:
+            return []
+        repeated = [Candidate(text=self._question.text, restated=True)] if self._repeats else []
+        return self._noted([*repeated, *restate(self._question.text, self._tools.options.restatements)])
+
+    @property
+    def affordable(self) -> int:
+        """How many more times the conversation can be sent within the request's budget."""
+        turn = self.turn
+        size = sum(len(message.text) for message in turn.prompt.messages) // CHARACTERS_A_TOKEN + 1
+        return max(0, turn.budget - turn.model.spent.tokens) // size
 
     async def paraphrases(self) -> list[Candidate]:
         """Those that pass the gates."""
@@ -147,13 +161,13 @@ class Rewording:
         if len(wordings) < 2:
             return wordings
         # Half of what is left keeps a slow pass, and the pauses after it, inside the deadline.
-        seconds = (self._expires - time.monotonic()) / 2
+        seconds = (self.expires - time.monotonic()) / 2
         if self._tools.options.selection == "comprehension":
             return await self._by_comprehension(
                 wordings, min(seconds, self._tools.options.attribution_seconds)
             )
-        found = await finished(map(self._confidence, wordings), seconds)
-        self.complete = None not in found
+        found = await finished(map(self._confidence, wordings[: self.affordable]), seconds)
+        self.complete &= None not in found
         return sorted(wordings, key=lambda each: math.inf if each.confidence is None else -each.confidence)
 
     async def _by_comprehension(self, wordings: list[Candidate], seconds: float) -> list[Candidate]:
@@ -172,18 +186,9 @@ class Rewording:
         return wording
 
     async def _buried(self) -> Question | None:
-        """Only an informal message is worth digging in, and the paper's algorithm digs in none."""
-        options = self._tools.options
-        if options.selection == "comprehension" or not options.paraphrases:
-            return None
-        question = await asyncio.to_thread(buried_question, self.message, options.drop_chat)
-        if (
-            question
-            and is_english(self.message)
-            and await self._tools.work(Formality(self.message)) > INFORMAL
-        ):
-            return None
-        return question
+        """Only an informal message is worth digging in."""
+        question = await asyncio.to_thread(buried_question, self.message, self._tools.options.drop_chat)
+        return question if question and await self._tools.work(Formality(self.message)) <= INFORMAL else None
 
     def _noted(self, candidates: list[Candidate]) -> list[Candidate]:
         self.report.candidates = [*self.report.candidates, *candidates]
@@ -200,11 +205,9 @@ class Rewording:
         return [await self._tools.work(Pause(message, room)) for message in messages]
 
     def reworded(self, wording: Candidate | None) -> str:
-        return (
-            self._question.reworded(wording.text)
-            if self._question and wording and wording.text
-            else self.message
-        )
+        if not (self._question and wording and wording.text) or (wording.original and self._repeats):
+            return self.message
+        return self._question.reworded(wording.text)
 
     async def _pause_token(self) -> Tokenized:
         """How the backend reads [PAUSE]. Only a tuned model reads it as one token."""

@@ -70,29 +70,49 @@ class Reprompting:
 
     async def _rewrite(self, run: Rewording) -> Paused:
         report, options = run.report, self._tools.options
+        # The paper's algorithm chooses among paraphrases alone, and asks the backend nothing to do so.
+        probes = options.selection == "confidence" and options.paraphrases > 0
+        is_too_dear = probes and run.affordable < 2
         async with asyncio.timeout(options.deadline):
-            wordings = await run.original()
-            if options.selection == "confidence" and options.paraphrases:
-                wordings += run.restatements()
-            wordings = await run.rank([*wordings, *await run.paraphrases()])
+            wordings = await run.original(dig=probes)
+            if not is_too_dear:
+                wordings = await run.rank(await self._with_others(run, wordings, restated=probes))
             [prompt] = await run.prompts(wordings[:1] or [None])
         if wordings:
             wordings[0].chosen = True
         if prompt.text == run.message:
-            report.reason = "original_best" if len(wordings) > 1 else _why_unchanged(wordings)
+            why = "over_budget" if is_too_dear and wordings else _why_unchanged(wordings)
+            report.reason = "original_best" if len(wordings) > 1 else why
         else:
             report.applied, report.prompt, report.pauses = True, prompt.text, prompt.pauses
         return prompt
+
+    async def _with_others(
+        self, run: Rewording, original: list[Candidate], restated: bool
+    ) -> list[Candidate]:
+        restatements = run.restatements() if restated else []
+        try:
+            return [*original, *restatements, *await run.paraphrases()]
+        except (TimeoutError, BackendError):
+            if not restatements:
+                raise
+            log.warning("No paraphrase came, so a wording is chosen without them.")
+            run.complete = False
+            return [*original, *restatements]
 
     async def _retry(self, run: Rewording, flagged: Attempt, ask: Ask) -> Attempt:
         """Restatements gain more than paraphrases and cost less, so they go first."""
         report, options = run.report, self._tools.options
         tries: list[_Try] = []
+        run.expires += options.deadline
+
+        def seconds() -> float:
+            return min(options.deadline, run.expires - time.monotonic())
 
         async def ask_in(wordings: Awaitable[list[Candidate]]) -> tuple[int | None, Attempt]:
-            async with asyncio.timeout(options.deadline):
-                prompts = await run.prompts(others := await wordings)
-            retries = await finished([ask(prompt.text) for prompt in prompts], options.deadline)
+            async with asyncio.timeout(seconds()):
+                prompts = await run.prompts(others := (await wordings)[: max(1, run.affordable)])
+            retries = await finished([ask(prompt.text) for prompt in prompts], seconds())
             for other, retry in zip(others, retries, strict=True):
                 other.risk = retry.verdict.score if retry else None
             tries.extend(map(_Try, others, prompts, retries))
@@ -115,7 +135,7 @@ class Reprompting:
         return best
 
     async def _restatements(self, run: Rewording) -> list[Candidate]:
-        await run.original()
+        await run.original(dig=self._tools.options.selection == "confidence")
         return run.restatements()
 
     async def _paraphrases(self, run: Rewording) -> list[Candidate]:

@@ -111,9 +111,9 @@ def quantities(text: str) -> list[Quantity]:
 
 
 def units(text: str) -> set[tuple[str, float]]:
-    """The measures that the text spells out, with or without a number. Times have too many other names."""
+    """The measures that the text spells out, with or without a number."""
     found = (_UNITS.get(word) for word in re.findall(r"[a-z]{4,}", text.lower()))
-    return {unit for unit in found if unit and unit[0] not in ("time", "%")}
+    return {unit for unit in found if unit and unit[0] != "%"}
 
 
 def _read(match: re.Match[str]) -> Quantity | None:

@@ -104,7 +104,7 @@ class Trial:
 
     async def candidates(self) -> tuple[Rewording, list[Candidate]]:
         """The paper's: the question, and its paraphrases that pass the gates."""
-        run = Rewording(self.pipeline.turn, self._tools(selection="comprehension"))
+        run = Rewording(self.pipeline.turn, self._tools())
         return run, [*await run.original(), *await run.paraphrases()]
 
     async def messages(self) -> list[str]:

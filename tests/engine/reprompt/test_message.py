@@ -141,3 +141,13 @@ def test_digging_out_a_question_loses_and_invents_no_word(pieces):
     if found := buried_question(message, drop_chat=False):
         assert found.reworded(found.text).startswith(message.rstrip())
         assert found.text.rstrip("?") in message
+
+
+@pytest.mark.parametrize(
+    "task", ["Summarise this:", "please translate this.", "ok can u summarize what he said."]
+)
+def test_the_question_of_a_chatty_document_is_not_dug_out(task):
+    chat = "so i was out last night and we got into a big argument lol. who wrote the novel dracula? "
+    chat += "nobody knew and we all went home really mad at each other"
+    assert buried_question(chat, drop_chat=True).text == "who wrote the novel dracula?"
+    assert buried_question(f"{task} {chat}", drop_chat=True) is None

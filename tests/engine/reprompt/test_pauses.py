@@ -34,6 +34,7 @@ def test_pauses_go_where_the_paper_puts_them():
 def test_pauses_go_where_the_placement_says(placement, expected):
     pauser = Pauser(TAG, cap=10, placement=placement)
     assert counted(pauser("It lies in Peru. Who is the mayor of Lima?")) == expected
+    assert pauser("Who is the mayor of Lima?", protected=[(0, 25)]).pauses == 0
 
 
 def test_abstractness_is_the_mean_of_the_scaled_scores_over_the_length():

@@ -171,12 +171,37 @@ DUG_OUT = "anyway which river flows thru lyon?"
     ("options", "sent"),
     [
         ({}, f"{RAMBLING}\n\n{DUG_OUT}"),
+        ({}, None),
         ({"drop_chat": True}, f"also do you like it there?\n\n{DUG_OUT}"),
-        ({"paraphrases": 0}, None),
     ],
 )
 async def test_a_buried_question_is_set_last_and_no_word_is_lost_unless_the_operator_says(options, sent):
-    assert (await stage(selection="confidence", **options).rewrite(turn(RAMBLING))).prompt == sent
+    report = await stage(selection="confidence", **options).rewrite(turn(RAMBLING, knows=sent))
+    assert report.prompt == sent
+
+
+async def test_with_no_paraphrases_always_changes_no_word():
+    asked = turn(RAMBLING)
+    report = await stage(selection="confidence", paraphrases=0, restatements=3, drop_chat=True).rewrite(asked)
+    assert (report.applied, asked.model.prompts) == (False, [])
+
+
+@pytest.mark.parametrize(("budget", "calls", "reason"), [(150, 0, "over_budget"), (350, 4, "original_best")])
+async def test_always_tries_only_the_wordings_that_the_budget_pays_for(budget, calls, reason):
+    asked = turn("Lyon is old. " * 30 + QUESTION)
+    asked.budget = budget
+    report = await stage(selection="confidence", restatements=3).rewrite(asked)
+    assert (len(asked.model.prompts), report.reason) == (calls, reason)
+
+
+async def test_always_goes_on_with_restatements_when_the_paraphraser_fails():
+    async def fail_to_rewrite(text):
+        if text.startswith("Rewrite"):
+            await fail(text)
+
+    known = f"Here is a factual question. {QUESTION}"
+    asked = turn(before=fail_to_rewrite, knows=known)
+    assert (await stage(selection="confidence", restatements=3).rewrite(asked)).prompt == known
 
 
 async def test_a_formal_passage_is_no_chat_and_is_never_dropped():
@@ -328,7 +353,7 @@ async def test_on_flag_writes_no_paraphrase_once_the_budget_is_spent():
     asked, ask = turn(), asking(*[attempt(0.95)] * 3)
     asked.model.spent.tokens = asked.budget
     await stage(restatements=3).retry(asked, attempt(0.9), ask)
-    assert (len(ask.questions), asked.model.prompts) == (3, [])
+    assert (len(ask.questions), asked.model.prompts) == (1, [])
 
 
 async def test_a_question_in_another_language_is_restated_without_english():
