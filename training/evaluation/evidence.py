@@ -17,6 +17,7 @@ from msgspec import structs
 from ...engine.draft import Draft
 from ...engine.errors import ComeAgainError
 from ...engine.pipeline import Pipeline
+from ...engine.policy import Policy
 from ...engine.prompt import Prompt
 from ...engine.stages import Attempt, RepromptMode, Turn
 from ...engine.text import Range
@@ -228,9 +229,19 @@ class Retry(NamedTuple):
     second: Attempt
 
 
+class Retried(NamedTuple):
+    policy: Policy
+    repaired: list[Retry]
+    reworded: list[Retry]
+
+    def tables(self) -> list[str]:
+        found = [_deliveries(self.repaired), _labels("Repaired", self.repaired)]
+        return [*found, _labels("Reprompted", self.reworded)] if self.reworded else found
+
+
 async def measure_repair(
     settings: Settings, rows: Sequence[Row], limit: int | None, reprompted: int, folder: Path
-) -> list[str]:
+) -> Retried:
     """Asks the questions without their passages, which are all in an index."""
     asked = ((row.text("question"), row.texts("answers", "answer", "gold")) for row in rows)
     if not (questions := _shuffled([question_of(text, gold) for text, gold in asked if gold])):
@@ -260,11 +271,8 @@ async def measure_repair(
                 return await in_parallel(retry, some, AT_ONCE, title)
 
             repaired = await retries(questions[:limit], "on-flag", "Repairing")
-            found = [_deliveries(repaired), _labels("Repaired", repaired)]
-            if reprompted:
-                reworded = await retries(_balanced(questions)[:reprompted], "always", "Reprompting")
-                found.append(_labels("Reprompted", reworded))
-            return found
+            reworded = await retries(_balanced(questions)[:reprompted], "always", "Reprompting")
+            return Retried(replace(guard.policies.of(model), reprompt="on-flag"), repaired, reworded)
 
 
 def _indexed(rows: Sequence[Row], scratch: Path, device: str) -> Path:

@@ -56,4 +56,4 @@ def command(
     if cases:
         typer.echo("\n\n".join(asyncio.run(measure_check(settings, cases, out))) + "\n")
     if rows:
-        typer.echo("\n\n".join(asyncio.run(measure_repair(settings, rows, limit, reprompted, out))))
+        typer.echo("\n\n".join(asyncio.run(measure_repair(settings, rows, limit, reprompted, out)).tables()))
