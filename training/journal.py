@@ -79,11 +79,12 @@ class Journal:
     @asynccontextmanager
     async def guard(self, settings: Settings) -> AsyncIterator[Guard]:
         """The served product without its deadlines, and with the results of its local models kept."""
-        models = {name: value for name, value in settings if name.endswith("_model") or "attribution" in name}
-        async with Guard(patient(settings), wrap_work=lambda work: self.work(work, models)) as guard:
+        async with Guard(patient(settings), wrap_work=lambda work: self.work(work, settings)) as guard:
             yield guard
 
-    def work(self, work: Work, models: object) -> Work:
+    def work(self, work: Work, settings: Settings) -> Work:
+        models = {name: value for name, value in settings if name.endswith("_model") or "attribution" in name}
+
         async def kept(job: Job[Result], /) -> Result:
             kind: Any = type(job)
             if kind not in KEPT:

@@ -25,6 +25,8 @@ def main(data: Path, recorded: Path) -> None:
     sets = load(data, recorded)
     seen, unseen = examples_of(split(sets, testing=False)), examples_of(tested := split(sets, testing=True))
     del unseen["prose"]
+    tested["easy-test, sampled"] = [each for each in tested["easy-test"] if each.temperature]
+    unseen["easy-test, sampled"] = [pair for pair in unseen["easy-test"] if pair[0].temperature]
     large = {each.model for each in sets["short"]}
 
     @cache

@@ -44,6 +44,11 @@ def kind_of(sentence: str) -> Kind:
     return _read(sentence)[0]
 
 
+def is_surely_aside(text: str) -> bool:
+    odds = network()("sentence", text)
+    return max(odds["courtesy"], odds["offer"]) >= _SURE
+
+
 def read_sentence(text: str) -> list[Clause]:
     """The sentence whole, or in clauses where they differ, so that an apology never hides a claim."""
     kind = kind_of(text)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ..answer import Answer
 from ..prompt import Prompt
 from ..text import WORD, Range, sentences, words
-from .kinds import is_free_field, kind_of, read_sentence, request_kind
+from .kinds import Clause, is_free_field, is_surely_aside, kind_of, read_sentence, request_kind
 from .structure import LONGEST_LABEL, Part, StructureReader, field_sentences, is_json, json_parts
 
 LONGEST_CLAIM = 600
@@ -111,6 +111,8 @@ class ClaimReader:
             return
         opens_list = bare.rstrip().endswith(_COLONS)
         clauses = read_sentence(bare)
+        if last and self._may_be_the_reply(bare, clauses):
+            clauses = [(0, len(bare), "claim")]
         for start, end, kind in clauses:
             if kind == "abstention":
                 self.abstained = True
@@ -130,6 +132,13 @@ class ClaimReader:
             self._topic = _plain(text[clauses[-1][0] if clauses else 0 :])[-LONGEST_LABEL:].rstrip(":：")
         elif part.role == "sentence":
             self._topic = ""
+
+    def _may_be_the_reply(self, sentence: str, clauses: list[Clause]) -> bool:
+        """A question of fact is seldom met with courtesy alone, so that takes more than a guess."""
+        if self._answered or self.abstained or any(kind not in ("courtesy", "offer") for *_, kind in clauses):
+            return False
+        question = self._asked()
+        return bool(question) and request_kind(question) == "fact" and not is_surely_aside(sentence)
 
     def _verdict(self, part: Part, start: int, end: int, denied: bool) -> Iterator[Claim]:
         """A yes or a no says what the question suggests, or the opposite."""

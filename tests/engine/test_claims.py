@@ -90,3 +90,16 @@ def test_a_bare_reply_is_joined_with_any_question(question):
 def test_an_admission_hides_no_claim_even_without_a_comma():
     assert claims("I'm not sure but I do know that dogs were first bred in Wales.")
     assert not claims("I'm sorry but I couldn't find the price in the documents.")
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "claims"),
+    [
+        ("你会在哪个英格兰北部的城市找到皇家军械博物馆？", "利兹", 1),
+        ("在人类中，耳痛被称为什么医学术语？", "耳痛被称为耳痛症。", 1),
+        ("Who wrote Emma?", "Let me look that up for you.", 0),
+        ("Who wrote Emma?", "What a great question!", 0),
+    ],
+)
+def test_the_only_reply_to_a_question_of_fact_is_a_claim_unless_it_is_surely_none(question, reply, claims):
+    assert len(find_claims(Prompt.of(question), Answer(reply))) == claims

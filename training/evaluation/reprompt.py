@@ -236,7 +236,8 @@ async def _time(row: Row, questions: Sequence[Question], guard: Guard) -> None:
 async def _measure(
     row: Row, questions: Sequence[Question], guard: Guard, journal: Journal, tag: Tagger
 ) -> None:
-    model, tools = await guard.model_name(), reprompt.build_tools(guard.settings, guard.work)
+    model = await guard.model_name()
+    tools = reprompt.build_tools(guard.settings, journal.work(guard.work, guard.settings))
     variant = "" if row.label == BASELINE else row.label
 
     def trial_of(question: Question, **options: Any) -> Trial:

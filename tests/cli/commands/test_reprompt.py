@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from comeagain.cli.commands import rewrite
 from comeagain.cli.commands.eval import reprompt
 from comeagain.engine.errors import ComeAgainError
+from comeagain.engine.reprompt import worker
 from comeagain.training.datasets import read_questions
 from support.backend import chat, error, scripted_backend
 from support.reprompting import FAITHFUL, QUESTION, model_service, paraphrases_for
@@ -70,6 +71,13 @@ def test_no_call_is_made_twice_within_a_run_or_after_it(evaluate, backend):
     assert len(calls) == len(set(calls))
     assert evaluate() == first
     assert len(backend.bodies) == len(calls)
+
+
+def test_the_gate_reads_no_paraphrase_twice(evaluate, monkeypatch):
+    gated, gate = [], worker.gate
+    monkeypatch.setattr(worker, "gate", lambda *arguments: gated.append(arguments) or gate(*arguments))
+    evaluate("--rows", "random,oracle,on-flag")
+    assert len(gated) == 1
 
 
 def test_runs_on_other_checkpoints_join_the_table(evaluate, backend, tmp_path):
