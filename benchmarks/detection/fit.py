@@ -76,6 +76,10 @@ def fitted(sets: Mapping[str, Sequence[Example]], without: Collection[str] = ())
             balance = WRONG_SHARE / share if wrong else (1 - WRONG_SHARE) / (1 - share)
             weighted.append(Example([row], wrong, size * min(balance, 4)))
     detector = fit(UNFITTED, weighted, adapt=False)
+    # A bound keeps a weight above zero even where its input was left out.
+    weights = zip(NAMES, detector.classifier.weights, strict=True)
+    kept = tuple(0.0 if name in without else weight for name, weight in weights)
+    detector = replace(detector, classifier=replace(detector.classifier, weights=kept))
     return replace(detector, **_thresholds(detector, sets))
 
 

@@ -91,6 +91,9 @@ SETS: dict[str, Callable[[Path], list[Question]]] = {
     "squad": lambda data: squad(data, slice(10), 160),
     "choices": choices,
     "easy-test": lambda _: easy(test=True),
+    "easy-brief-test": lambda _: [
+        ask(each.id, each.asked, system=BRIEF, gold=each.gold, temperature=1) for each in easy(test=True)
+    ],
     "squad-test": lambda data: squad(data, slice(10, None), 150),
     "popqa-test": popqa,
 }

@@ -32,7 +32,9 @@ def split(sets: dict[str, list[Recording]], testing: bool) -> dict[str, list[Rec
     def is_tested(name: str, recording: Recording) -> bool:
         if name in ("bios", "songs", "mmlu") or name.endswith("-test"):
             return True
-        return name != "choices" and f"{name}-test" not in sets and zlib.crc32(recording.asked.encode()) % 3 == 0
+        return (
+            name != "choices" and f"{name}-test" not in sets and zlib.crc32(recording.asked.encode()) % 3 == 0
+        )
 
     parts = {name: [each for each in own if is_tested(name, each) == testing] for name, own in sets.items()}
     return {name: own for name, own in parts.items() if own}

@@ -11,6 +11,7 @@ from typing import Literal
 from ..answer import Answer
 from ..odds import as_score
 from ..prompt import Prompt
+from ..text import function_words
 from .probabilities import LEAST_LOGPROB
 from .reading import Fitted, Limits, Reading, Rows
 from .statements import Statement, Word
@@ -61,6 +62,7 @@ _PHRASE_WORDS = 6
 _PROSE_STATEMENTS = 3
 _LONGEST_WORD = 12
 _LISTED = re.compile(r"[\s*_#]*+(?:\d|[^\W\d]++ \d)|\s*+[-*•] ")
+_FOLLOWING = re.compile(r" ?(,|\w{1,12}+)")
 _GREEDY = 0.3
 """Below this temperature the likeliest token is nearly always chosen."""
 
@@ -87,7 +89,7 @@ class DoubtReading(Reading):
 
     def _judge(self, answer: Answer, end: int | None) -> tuple[float, Rows]:
         for statement in self._statements[self._read :]:
-            self._names.add(_names(statement, leads=not self._read))
+            self._names.add(_names(statement) if self._read else self._leading_names(statement))
             self._words.add(statement.words)
             self._is_data = self._is_data or statement.path is not None
             self._read += 1
@@ -159,10 +161,22 @@ class DoubtReading(Reading):
             again = (first[match[0].lower().replace("’", "'")] for match in last.repeated)
             words = [*last.words, *again]
             return [word for word in words if word.specific] or words
-        names = [
-            word for place, each in enumerate(self._statements) for word in _names(each, leads=not place)
-        ]
+        lead, *later = self._statements
+        names = [*self._leading_names(lead), *(word for each in later for word in _names(each))]
         return names or [word for statement in self._statements for word in statement.words]
+
+    def _leading_names(self, lead: Statement) -> list[Word]:
+        """In the reply itself the first word may be the answer, unless it leads up to one.
+
+        Words that often open a sentence, as "According" does, are one token even with their capital.
+        """
+        names = [word for word in lead.words if word.specific]
+        if len(names) < 2 or lead.path or names[0].tokens > 1 or names[1].start <= names[0].end + len(", "):
+            return names
+        following = _FOLLOWING.match(lead.source.text, names[0].end)
+        word = following and following[1]
+        leads_up = word == "," or (word in function_words() and word not in self._reader.request.asked)
+        return _names(lead) if leads_up else names
 
 
 class _Surprise:
@@ -186,10 +200,10 @@ def _is_listed(statement: Statement) -> bool:
     return _LISTED.match(text, text.rfind("\n", 0, statement.start) + 1) is not None
 
 
-def _names(statement: Statement, leads: bool = False) -> list[Word]:
-    """Any word has a capital at the start of a sentence. There it is a name only in the reply itself."""
+def _names(statement: Statement) -> list[Word]:
+    """Any word has a capital at the start of a sentence."""
     names = [word for word in statement.words if word.specific]
-    if leads or statement.path or not names or names[0].start > statement.start or names[0].text[0].isdigit():
+    if statement.path or not names or names[0].start > statement.start or names[0].text[0].isdigit():
         return names
     return names if len(names) > 1 and names[1].start == names[0].end + 1 else names[1:]
 

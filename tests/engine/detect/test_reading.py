@@ -57,6 +57,13 @@ def test_doubt_about_a_name_counts_for_more_than_doubt_about_wording():
     assert score("The<0.1> capital of Peru is Lima.") < 0.5 < score("The capital of Peru is Lima<0.1>.")
 
 
+def test_a_word_that_leads_up_to_the_answer_is_no_name_though_one_that_opens_it_is():
+    assert not is_flagged("According<0.02> to my notes, the capital of Peru is Lima.")
+    assert not is_flagged("Happily<0.02>, the capital of Peru is Lima.")
+    assert is_flagged("Cusco<0.02> is the capital of Peru since 1535.")
+    assert is_flagged("Cusco<0.02> became the capital of Peru in 1535.")
+
+
 def test_length_alone_does_not_raise_the_score():
     sentences = [f"Its district number {n} has Park{n}." for n in range(100, 160)]
     assert score(" ".join(sentences), sure=0.8) == pytest.approx(
