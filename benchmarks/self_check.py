@@ -35,7 +35,11 @@ from comeagain.training.statistics import auroc, estimate
 
 from .claims.examples import rows
 
-SYSTEM = "Give only the answer, in a few words."
+STYLES = {
+    "phrase": ("Give only the answer, in a few words.", 12),
+    "sentence": ("Answer in one short sentence.", 40),
+}
+"""The system message, and the most tokens."""
 QUESTIONS = range(2500, 2980)
 """Rows that no detector was fitted on."""
 AT_ONCE = 64
@@ -54,12 +58,12 @@ def read(path: Path) -> list[Recorded]:
     return msgspec.json.Decoder(Recorded).decode_lines(path.read_bytes()) if path.exists() else []
 
 
-async def record(guard: Guard, data: Path, out: Path) -> None:
+async def record(guard: Guard, data: Path, out: Path, system: str, longest: int) -> None:
     table, name = rows(data / "triviaqa.jsonl"), await guard.model_name()
     waiting = iter(sorted({*QUESTIONS} - {each.row for each in read(out)}))
 
-    async def ask(text: str, temperature: float, most: int = 12) -> Draft:
-        model = guard.pipeline(Prompt.of(text, SYSTEM), name, max_tokens=most).turn.model
+    async def ask(text: str, temperature: float, most: int = longest) -> Draft:
+        model = guard.pipeline(Prompt.of(text, system), name, max_tokens=most).turn.model
         return replace(await model.ask(None, temperature), response=None)
 
     async def work() -> None:
@@ -78,10 +82,10 @@ async def record(guard: Guard, data: Path, out: Path) -> None:
     await asyncio.gather(*(work() for _ in range(AT_ONCE)))
 
 
-async def measure(check: self_check.SelfCheck, recorded: list[Recorded]) -> None:
+async def measure(check: self_check.SelfCheck, recorded: list[Recorded], system: str) -> None:
     detector, table = load_detector("default"), []
     for each in recorded:
-        prompt = msgspec.structs.replace(Prompt.of(each.question, SYSTEM), temperature=0)
+        prompt = msgspec.structs.replace(Prompt.of(each.question, system), temperature=0)
         answer = each.greedy.answer()[0]
         found, claims = detector.detect(prompt, answer), find_claims(prompt, answer)
         if found.score is not None and claims:
@@ -93,13 +97,14 @@ async def measure(check: self_check.SelfCheck, recorded: list[Recorded]) -> None
                 logit(found.score) - logit(found.threshold),
                 found.score >= DOUBTFUL * found.threshold,
             )
-            table.append((each.row % 3 > 0, wrong, lead, doubtful, agreement, yes))
-    is_test, wrong, lead, doubtful, agreement, yes = np.array(table).T
+            added = self_check.log_odds(answer, agreement)
+            table.append((each.row % 3 > 0, wrong, lead, doubtful, agreement, yes, added))
+    is_test, wrong, lead, doubtful, agreement, yes, added = np.array(table).T
     design, test = is_test == 0, is_test == 1
     fitted = LogisticRegression().fit(np.c_[lead, agreement][design], wrong[design])
     print("Weights of the lead and the agreement, on the design rows:", fitted.coef_[0].round(2))
     print("The mean agreement of right answers there:", agreement[design & (wrong == 0)].mean().round(2))
-    joined = self_check.PRIOR * lead + self_check.SLOPE * (self_check.EVEN - agreement)
+    joined = self_check.PRIOR * lead + added
     print(
         f"{test.sum()} answers, {wrong[test].mean():.0%} wrong, {3 * doubtful.mean():.1f} extra answers each"
     )
@@ -110,9 +115,9 @@ async def measure(check: self_check.SelfCheck, recorded: list[Recorded]) -> None
 
 
 async def measure_published(check: self_check.SelfCheck, data: Path) -> None:
-    """GPT-3.5's answers to HotpotQA, which come with samples and no logprobs (Zhang et al. 2023)."""
+    """GPT-3.5's answers to HotpotQA, which come with samples and no logprobs. Even rows are for design."""
     wrong, doubts = [], []
-    for row in rows(data / "samples/sac3.jsonl.gz"):
+    for row in rows(data / "samples/sac3.jsonl.gz")[1::2]:
         prompt, others = Prompt.of(row["question"]), [Draft() for _ in range(check.answers)]
         for draft, text in zip(others, row["samples"], strict=False):
             draft.add_text(text)
@@ -127,11 +132,12 @@ async def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path, help="A run that was stopped goes on where it was.")
     parser.add_argument("--upstream")
+    parser.add_argument("--style", choices=STYLES, default="phrase")
     options = parser.parse_args()
     if len(read(options.out)) < len(QUESTIONS):
         with launched(Settings(upstream=options.upstream, reprompt="off"), backend_now=True) as plan:
             async with Guard(plan.given, plan=plan) as guard:
-                await record(guard, options.data, options.out)
+                await record(guard, options.data, options.out, *STYLES[options.style])
     compare = load_worker(Settings())
     with closing(Journal(options.out.with_suffix(".db"))) as journal:
 
@@ -139,7 +145,7 @@ async def main() -> None:
             return await journal.once("compare", job, list, lambda: asyncio.to_thread(compare, job))
 
         check = self_check.SelfCheck(work, 3, 60)
-        await measure(check, read(options.out))
+        await measure(check, read(options.out), STYLES[options.style][0])
         await measure_published(check, options.data)
 
 

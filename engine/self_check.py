@@ -7,6 +7,7 @@ from statistics import fmean
 
 from .answer import Answer
 from .claims import Claim, find_claims, standalone_question
+from .claims.kinds import request_kind
 from .detect import categorise
 from .draft import Draft
 from .entailment import Inference, Pair
@@ -16,11 +17,15 @@ from .prompt import Prompt
 from .reprompt.message import whole_as_question
 from .reprompt.paraphrase import restate
 from .stages import Job, Turn, Work
-from .text import language_of
+from .text import WORD, function_words, language_of, stem, words
 from .verdict import SelfCheckReport, Span, is_in_call
 
 SLOPE, EVEN, PRIOR = 4.0, 0.5, 1.0
 """Log-odds for each unit of agreement, the agreement that changes nothing, and the logprob score's weight."""
+PHRASE_SLOPE, PHRASE_WORDS = 1.0, 5
+"""A bare phrase's logprobs already say how often a sample would repeat it, so samples add less."""
+WORDS = 2 / 3
+"""The weight of repeating a claim's key words. An entailment model is swayed by the shared question."""
 MOST_CLAIMS = 12
 _LONGEST_PREMISE = 1500
 
@@ -45,7 +50,7 @@ class SelfCheck:
                 turn.samples += await self._ask(turn)
             support = await self.support(turn.prompt, claims, turn.samples)
         agreement = fmean(support)
-        score = as_score(SLOPE * (EVEN - agreement))
+        score = as_score(log_odds(answer, agreement))
         doubted = [claim for claim, share in zip(claims, support, strict=True) if share < EVEN]
         return Consistency(
             score=score,
@@ -66,7 +71,7 @@ class SelfCheck:
         return await asyncio.gather(*reworded, *samples)
 
     async def support(self, prompt: Prompt, claims: Sequence[Claim], others: Sequence[Draft]) -> list[float]:
-        """For each claim, from 0 to 1. An answer that is silent on it counts a half."""
+        """For each claim, from 0 to 1."""
         question = standalone_question(prompt)
         texts = [draft.answer()[0].text.strip()[:_LONGEST_PREMISE] for draft in others]
         pairs = {
@@ -75,14 +80,33 @@ class SelfCheck:
             for text in texts
             if text != claim.said
         }
-        is_english = language_of(f"{question} {claims[0].text}") in ("en", None)
-        found = await self.work(Compare(list(pairs.values()), is_english)) if pairs else []
-        shares = {key: _share(Inference(*each), key[0]) for key, each in zip(pairs, found, strict=True)}
+        language = language_of(f"{question} {claims[0].text}")
+        found = await self.work(Compare(list(pairs.values()), language in ("en", None))) if pairs else []
+        is_polar = bool(question) and request_kind(question) == "polar"
+
+        def share(claim: Claim, text: str, inference: Inference) -> float:
+            meant = inference.contradiction if claim.denied else inference.entailment
+            return meant if is_polar else meant + WORDS * (_repeated(claim, text, question, language) - meant)
+
+        shares = {key: share(*key, Inference(*each)) for key, each in zip(pairs, found, strict=True)}
         return [fmean(shares.get((claim, text), 1.0) for text in texts) for claim in claims]
 
 
-def _share(inference: Inference, claim: Claim) -> float:
-    return (inference.contradiction if claim.denied else inference.entailment) + inference.neutral / 2
+def log_odds(answer: Answer, agreement: float) -> float:
+    """What the self-check adds to the logprob score's."""
+    return (PHRASE_SLOPE if len(words(answer.text)) <= PHRASE_WORDS else SLOPE) * (EVEN - agreement)
+
+
+def _repeated(claim: Claim, other: str, question: str, language: str | None) -> float:
+    """The share of the names and numbers that the claim adds, or else of its new words, that `other` has."""
+    known = {stem(word, language) for word in (*words(question), *function_words(language))}
+    new = [
+        (word, root)
+        for word in WORD.findall(claim.said)
+        if (root := stem(word.lower(), language)) not in known
+    ]
+    keys = {root for word, root in new if word[0].isupper() or word[0].isdigit()} or {root for _, root in new}
+    return len(keys & {stem(word, language) for word in words(other)}) / max(1, len(keys))
 
 
 def _span(text: str, claim: Claim, score: float) -> Span:

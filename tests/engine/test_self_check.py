@@ -42,6 +42,11 @@ def test_other_answers_that_differ_raise_the_score(served):
     assert "Marta Lind" in differed["spans"][0]["text"]
 
 
+def test_answers_that_only_repeat_the_question_bear_nothing_out(served):
+    verdict = verdict_after(served, FIRST, ["The old bridge was built."] * 3)
+    assert verdict["self_check"]["agreement"] < 0.2
+
+
 def test_a_refusal_costs_no_other_answer(served):
     assert verdict_after(served, "I don't know.", [])["reason"] == "refusal"
     assert len(served[0].bodies) == 1
