@@ -37,6 +37,11 @@ class _Entry:
     result: asyncio.Future[Any]
 
 
+def _urgency(entry: _Entry) -> float:
+    """Were a job with no deadline the least urgent, it would wait for as long as others kept coming."""
+    return entry.deadline if entry.deadline < math.inf else -math.inf
+
+
 class _Pass(NamedTuple):
     seconds_a_job: float
     jobs: int
@@ -67,7 +72,7 @@ class Scheduler:
             own = [each for each in self._line if each.owner == owner and each.turn]
             turns = [each.turn for each in own]
             turns.append(max([self._turn, *turns]) + 1)
-            for each, turn in zip(sorted([*own, entry], key=lambda each: each.deadline), turns, strict=True):
+            for each, turn in zip(sorted([*own, entry], key=_urgency), turns, strict=True):
                 each.turn = turn
         self._line = sorted([*self._line, entry], key=lambda each: each.turn)
         self._shed(entry)

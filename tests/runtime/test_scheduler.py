@@ -103,3 +103,8 @@ async def test_a_job_that_nobody_waits_for_is_not_run(line):
     gone.cancel()
     await line.finish([gone, kept])
     assert line.worker.passes == [["kept"]]
+
+
+async def test_a_job_with_no_deadline_is_not_put_off_by_later_ones_that_have_one(line):
+    await line.finish(await line.hold(("load", "ann"), *[(f"a{n}", "ann", 100) for n in range(3)]))
+    assert line.worker.passes[0] == ["load"]
