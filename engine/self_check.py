@@ -20,7 +20,7 @@ from .stages import Job, Turn, Work
 from .text import WORD, function_words, language_of, stem, words
 from .verdict import SelfCheckReport, Span, is_in_call
 
-SLOPE, EVEN, PRIOR = 4.0, 0.5, 1.0
+SLOPE, EVEN, PRIOR = 2.0, 0.5, 1.0
 """Log-odds for each unit of agreement, the agreement that changes nothing, and the logprob score's weight."""
 PHRASE_SLOPE, PHRASE_WORDS = 1.0, 5
 """A bare phrase's logprobs already say how often a sample would repeat it, so samples add less."""

@@ -38,7 +38,7 @@ def test_other_words_for_the_same_fact_agree(served):
 def test_other_answers_that_differ_raise_the_score(served):
     others = [f"It was built by {name}." for name in ("Olaf Berg", "Pia Roth", "Jan Novak")]
     agreed, differed = verdict_after(served, FIRST, [FIRST] * 3), verdict_after(served, FIRST, others)
-    assert differed["self_check"]["agreement"] < 0.2 and differed["score"] > agreed["score"] + 0.2
+    assert differed["self_check"]["agreement"] < 0.2 and differed["score"] > 3 * agreed["score"]
     assert "Marta Lind" in differed["spans"][0]["text"]
 
 
