@@ -21,7 +21,7 @@ QUESTIONS = [
     "Who wrote a play about a prince of Denmark?",
     "Which gas do plants take from the air?",
 ]
-"""The original wording may win, so there are enough for some paraphrase to."""
+"""Most of a small model's paraphrases fail the gates, so there are enough for some to pass."""
 PAPERS = Path(__file__).parents[1] / "examples" / "papers.toml"
 
 
@@ -41,9 +41,13 @@ def test_a_prompt_is_paraphrased_and_paused_and_its_answer_scored(vllm_url):
             assert tokens(report["prompt"]).count("[PAUSE]") == report["pauses"] > 0
             assert "PAUSE" not in completion.choices[0].message.content
             assert proxy.metric("verdicts_total", model=model) == asked
-            if verdict["score"] is not None and report["prompt"].replace(" [PAUSE]", "") != question:
+            if verdict["score"] is not None and report["methods"]:
                 break
         else:
             pytest.fail("No question was paraphrased.")
     assert verdict["detector"] == "four-feature" and 0 < verdict["features"]["mtp"] <= 1
-    assert report["methods"] and sum(candidate["chosen"] for candidate in report["candidates"]) == 1
+    [chosen] = [candidate for candidate in report["candidates"] if candidate["chosen"]]
+    assert report["prompt"].replace(" [PAUSE]", "") == chosen["text"]
+    assert chosen["comprehension"] == max(
+        candidate["comprehension"] or 0 for candidate in report["candidates"]
+    )
