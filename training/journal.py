@@ -32,7 +32,7 @@ ALTERNATIVES = 15
 NO_DEADLINE = 3600.0
 KEPT = (Gate, Score, Read)
 """The slow jobs whose results depend on nothing but the job and the models."""
-_RENAMED = {Gate: "Gate 2"}
+_RENAMED: dict[type, str] = {Gate: "Gate 2"}
 """An older journal holds the findings of another gate."""
 
 

@@ -126,7 +126,10 @@ class Pauser:
         if self.placement == "end":
             return Paused(text + f" {PAUSE}" * budget, budget)
         start, end = (0, len(text)) if self.placement == "throughout" else find_question(text) or (0, 0)
-        words = [Word(start + first, start + last, *rest) for first, last, *rest in self.tag(text[start:end])]
+        words = [
+            Word(start + each.start, start + each.end, each.part, each.rating)
+            for each in self.tag(text[start:end])
+        ]
         counts = self._share_out(find_sites(text, words, protected), budget)
         return Paused(_insert(text, counts), sum(counts.values()))
 
