@@ -50,3 +50,10 @@ def test_answers_that_only_repeat_the_question_bear_nothing_out(served):
 def test_a_refusal_costs_no_other_answer(served):
     assert verdict_after(served, "I don't know.", [])["reason"] == "refusal"
     assert len(served[0].bodies) == 1
+
+
+def test_on_flag_delivers_one_of_the_other_answers_and_asks_for_no_more():
+    own = {"self_check": "doubtful", "self_check_deadline": 300, "escalate_model": "big", "store": "off"}
+    with scripted_backend() as backend, serving(Settings(upstream=backend.url, **own)) as proxy:
+        received = verdict_after((backend, proxy), "It was built by *Olaf* *Berg*.", [FIRST] * 3)
+    assert (received["flagged"], received["reprompt"]["applied"], len(backend.bodies)) == (False, True, 4)
