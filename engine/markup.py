@@ -50,7 +50,6 @@ _BARE_CALL = re.compile(
 _NAME = re.compile(r'"name"\s*+:\s*+"([^"]{1,128}+)"')
 _BETWEEN_CALLS = re.compile(r"[\s,;\[\]]*+")
 _JSON = json.JSONDecoder(strict=False)
-_LONGEST_MARK = 48
 
 
 class Reasoning(NamedTuple):
@@ -83,18 +82,6 @@ def find_reasoning(text: str, start: int = 0) -> Reasoning | None:
 def _answer_start(text: str, position: int) -> int:
     opening = _ANSWER_START.match(text, position)
     return opening.end() if opening else position
-
-
-def has_markup(text: str, start: int = 0) -> bool:
-    """Whether reasoning opens a growing text, or a mark at or after `start` makes part of it no answer."""
-    opening = text[:_LONGEST_MARK].lstrip()
-    start = max(0, start - _LONGEST_MARK)
-    return bool(
-        _REASONING_START.match(opening)
-        or opening.startswith("analysis")
-        or _LONE_END.search(text, start)
-        or _CALL_START.search(text, start)
-    )
 
 
 def find_calls(text: str) -> Iterator[tuple[Range, list[InlineCall]]]:

@@ -1,7 +1,6 @@
 """Fits a detector's classifier and thresholds to labelled answers."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from ..engine.errors import ComeAgainError
 
 USUAL_FALSE_ALARMS = 0.15
 """The share of right answers that a threshold flags, unless another is asked for."""
-_FEWEST_IN_GROUP = 30
+
 
 # Penalties on the squares of standardised weights, against a loss that is summed over answers.
 _SHRINK = 10.0
@@ -68,23 +67,6 @@ def false_alarm_threshold(right_scores: Sequence[float], rate: float = USUAL_FAL
     """The lowest threshold that flags at most `rate` of these right answers."""
     ranked = sorted(right_scores, reverse=True)
     return math.nextafter(ranked[min(int(rate * len(ranked)), len(ranked) - 1)], 1)
-
-
-def with_thresholds(
-    detector: TokenDetector, examples: Sequence[Example], rate: float = USUAL_FALSE_ALARMS
-) -> TokenDetector:
-    """Each kind of answer and temperature that has enough right answers gets a threshold of its own."""
-    groups: dict[str, list[float]] = defaultdict(list)
-    for example in examples:
-        if example.wrong < 0.5:
-            groups[detector.reading.group(example.inputs[0])].append(detector.score(example.inputs))
-    own = {
-        group: false_alarm_threshold(scores, rate)
-        for group, scores in sorted(groups.items())
-        if group and len(scores) >= _FEWEST_IN_GROUP
-    }
-    everywhere = false_alarm_threshold([score for scores in groups.values() for score in scores], rate)
-    return replace(detector, threshold=everywhere, thresholds=own)
 
 
 class Table:

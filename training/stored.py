@@ -13,7 +13,7 @@ from ..engine.checks import is_doubtful
 from ..engine.decision import decide
 from ..engine.detect import TokenDetector, load_detector
 from ..engine.findings import Consistency, Detection, Finding, Findings, Verification
-from ..engine.policy import Policy
+from ..engine.policy import IN_REQUEST, Policy
 from ..engine.prompt import Prompt
 from ..engine.record import Record
 from ..engine.stages import Grounding
@@ -25,7 +25,7 @@ from ..runtime.policies import Policies
 Lacking = Literal["score", "evidence", "self_check"]
 """A stage that would have to run."""
 
-_IN_REQUEST = frozenset({"context", "system", "tool", "user"})
+
 shipped_detector = cache(load_detector)
 
 
@@ -208,7 +208,7 @@ def _evidence_under(
     if verification is None and objection is None and new.evidence is None:
         return (None, None) if set(new.trusted) <= set(old.trusted) else None
     origins = {origin for each in (verification, objection) if each for origin in each.report.origins}
-    optional = new.evidence == "doubtful" and not (new.grounded or origins & _IN_REQUEST)
+    optional = new.evidence == "doubtful" and not (new.grounded or origins & IN_REQUEST)
     if optional and not is_doubtful(findings.detection, policy):
         return Verification.skipped("not_doubtful"), None
     same_sources = (new.trusted, new.index, new.evidence is None) == (

@@ -12,8 +12,10 @@ from ...engine.errors import ComeAgainError, require_extra
 from ...runtime.outputs import check_writable, writing
 from ...runtime.settings import Settings
 from ...runtime.tables import SOURCE_HELP, read_records
+from ...training.collection import Collector
 from ...training.datasets import Answering, Asking, cases_in, records_in
-from ...training.labels import Collector, fitting_evaluator, from_records
+from ...training.feedback import from_records
+from ...training.labels import fitting_evaluator
 from ..flags import with_settings
 
 POLICY = (

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comeagain.engine.draft import Draft
-from comeagain.engine.markup import has_markup
 from support.answers import tokens
 
 THOUGHT, SAID = "Perhaps Cusco.", "It is Lima."
@@ -41,7 +40,6 @@ def test_each_familys_inline_reasoning_is_no_part_of_the_answer(form):
     answer, start = read(text)
     assert (answer.text, text[start:], written(answer)) == (SAID, SAID, SAID)
     assert written(answer.reasoning).strip() == THOUGHT
-    assert has_markup(text)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +82,6 @@ def test_each_familys_inline_call_is_a_call(markup):
     (call,) = answer.calls
     assert (answer.text, written(answer), answer.calls_tool) == ("One moment.", "One moment.", True)
     assert (call.name, call.text, written(call)) == ("track", ARGUMENTS, ARGUMENTS)
-    assert has_markup(f"One moment. {markup}", 12)
 
 
 def test_a_bare_call_and_one_in_tags_are_calls():

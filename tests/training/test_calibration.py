@@ -6,7 +6,7 @@ from scipy.stats import binom
 from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import ComeAgainError
 from comeagain.training.calibration import Promise
-from comeagain.training.labels import disagreement
+from comeagain.training.collection import disagreement
 from comeagain.training.recordings import read_recordings
 from comeagain.training.statistics import auroc, calibration_error, false_alarm_rate, miss_rate
 from support.backend import MODEL, chat, error, scripted_backend
