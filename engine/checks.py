@@ -39,6 +39,8 @@ class Stages:
     """None: the backend force-decodes."""
     evaluator_fallback: bool = False
     """Use the evaluator on answers that come without usable logprobs."""
+    retry_deadline: float = 12.0
+    """The seconds that another answer may take, beyond a few times what the first took."""
 
 
 class Stopwatch:
@@ -62,8 +64,7 @@ class Stopwatch:
         except Overloaded:
             return None, "overloaded"
         except BackendError as error:
-            # Its message can quote the prompt.
-            log.warning("The %s stage failed: the backend's status was %d.", stage, error.status)
+            log.warning("The %s stage failed. %s", stage, error.without_text())
             return None, "error"
         except Exception:
             log.exception("The %s stage failed.", stage)
@@ -125,7 +126,9 @@ class Checks:
         return attempt
 
     def turn_for(self, prompt: Prompt | None) -> Turn:
-        return replace(self.turn, prompt=prompt, samples=[], memo={}) if prompt else self.turn
+        return (
+            replace(self.turn, prompt=prompt, samples=[], memo={}, is_of_batch=True) if prompt else self.turn
+        )
 
     def trusted(self, turn: Turn) -> Turn:
         """The request without the evidence that may not clear an answer. Memo and samples are shared."""
@@ -193,7 +196,7 @@ class Checks:
             detection = evaluator.detector.read(turn.prompt).finish(answer)
         except ComeAgainError as error:
             detection = Detection(
-                reason="no_logprobs" if isinstance(error, NoLogprobs) else "error", note=str(error)
+                reason="no_logprobs" if isinstance(error, NoLogprobs) else "error", note=error.without_text()
             )
         except Exception:
             log.exception("The evaluate stage failed.")

@@ -6,6 +6,10 @@ from importlib.util import find_spec
 class ComeAgainError(Exception):
     """Says what went wrong and, where there is a remedy, what to do."""
 
+    def without_text(self) -> str:
+        """For logs and verdicts, which may hold no prompt."""
+        return str(self)
+
 
 class BackendError(ComeAgainError):
     """The backend could not be reached, or gave no usable answer."""

@@ -46,12 +46,17 @@ class LocalEvaluator:
     name: str
     detector: Detector
     batcher: "Batcher"
+    deadline: float
 
     def model_name(self, turn: Turn) -> str:
         return self.name
 
     async def force(self, turn: Turn, text: str) -> Answer:
-        return await self.batcher.force(Forcing(turn.prompt, text, self.detector.alternatives))
+        try:
+            async with asyncio.timeout(self.deadline):
+                return await self.batcher.force(Forcing(turn.prompt, text, self.detector.alternatives))
+        except TimeoutError:
+            raise ComeAgainError(f"The evaluator did not answer in {self.deadline:g} s.") from None
 
 
 class Batcher:

@@ -6,6 +6,7 @@ request ─ policy ─ reprompt ─ backend ─ score ─ self-check ─ verify 
 A stage that fails never fails the request. It leaves a finding that says so, and the policy does the rest.
 """
 
+import asyncio
 import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -23,6 +24,9 @@ from .prefix import Cleared, Prefix
 from .reprompt.report import Reason, RepromptReport
 from .reprompt.stage import lowest_risk
 from .stages import Ask, Attempt, Segment, Turn
+
+SLOWER = 3
+"""How many times as long as the first answer one from a larger model, or with passages, may take."""
 
 Release = Cleared | Delivery
 Step = Callable[[Turn, Attempt, Ask], Awaitable[tuple[Attempt, RepromptReport]]]
@@ -241,9 +245,10 @@ class Pipeline:
 
     async def _ask(self, question: str | None, model: str | None = None) -> Attempt | None:
         backend = self.turn.model.named(model) if model else self.turn.model
+        seconds = self.stages.retry_deadline + SLOWER * self.stopwatch.seconds.get("backend", 0)
         try:
-            draft = await backend.ask(question)
-        except BackendError:
+            draft = await asyncio.wait_for(backend.ask(question), seconds)
+        except (BackendError, TimeoutError):
             return None
         # The first model's samples say nothing of another model's answer.
         checks = replace(self.checks, turn=replace(self.turn, model=backend, samples=[])) if model else None

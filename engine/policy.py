@@ -21,7 +21,8 @@ Wording = str | Mapping[str, str]
 NOTICE = "\n\n(This answer may be inaccurate. Please check it against a reliable source.)"
 REPLACEMENT = "I can't give a reliable answer to that."
 
-_IN_REQUEST: frozenset[Origin] = frozenset({"context", "system", "tool", "user"})
+MAX_PASSAGES = 20_000
+IN_REQUEST: frozenset[Origin] = frozenset({"context", "system", "tool", "user"})
 
 
 def is_stronger(action: Action, other: Action) -> bool:
@@ -37,7 +38,7 @@ class Sourced(Struct, forbid_unknown_fields=True):
     source: str | None = None
 
 
-Context = str | Sourced | list[str | Sourced] | None
+Context = str | Sourced | Annotated[list[str | Sourced], Meta(max_length=MAX_PASSAGES)] | None
 
 
 def passages_of(context: Context) -> tuple[Passage, ...]:
@@ -138,7 +139,7 @@ class Policy:
         """
         if self.action != "block" or self.trust_context:
             return frozenset()
-        return frozenset({"context"}) if self.evidence else _IN_REQUEST
+        return frozenset({"context"}) if self.evidence else IN_REQUEST
 
     def blocks_blindly(self, model: str) -> bool:
         """Whether `block` would rest on a threshold that was chosen for another model."""

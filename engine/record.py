@@ -74,12 +74,13 @@ _encoder = msgspec.msgpack.Encoder()
 decode = msgspec.msgpack.Decoder(Record).decode
 
 
-def encode(record: Record) -> bytes:
+def encode(value: object) -> bytes:
+    """MessagePack, for a record or anything else that holds users' text."""
     try:
-        return _encoder.encode(record)
+        return _encoder.encode(value)
     except UnicodeEncodeError:
         # Half an emoji is valid JSON but not valid UTF-8. One "?" in its place keeps the offsets right.
-        mended = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+        mended = json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
         return _encoder.encode(json.loads(mended))
 
 

@@ -63,11 +63,13 @@ class SelfCheck:
 
     async def _ask(self, turn: Turn) -> list[Draft]:
         """Samples, which share the prompt's prefix. A plain question is also asked once in other words."""
-        is_plain = self.answers > 1 and whole_as_question(turn.prompt.question)
+        is_last = [message.role for message in turn.prompt.messages[-1:]] == ["user"]
+        is_plain = self.answers > 1 and is_last and whole_as_question(turn.prompt.question)
         reworded = [
             turn.model.ask(each.text, 0) for each in restate(turn.prompt.question, int(bool(is_plain)))
         ]
-        samples = [turn.model.ask(None, 1.0) for _ in range(self.answers - len(reworded))]
+        own = turn.prompt.question if turn.is_of_batch else None
+        samples = [turn.model.ask(own, 1.0) for _ in range(self.answers - len(reworded))]
         return await asyncio.gather(*reworded, *samples)
 
     async def support(self, prompt: Prompt, claims: Sequence[Claim], others: Sequence[Draft]) -> list[float]:

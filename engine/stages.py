@@ -141,6 +141,8 @@ class Turn:
     """For a stage's results, so that a stream's next sentence or a second answer repeats no work."""
     budget: int = DEFAULT_BUDGET
     """In tokens, for all stages together. The checks of an answer always run, and count against it."""
+    is_of_batch: bool = False
+    """The request has several prompts, and this is a later one."""
 
     @property
     def may_ask_again(self) -> bool:

@@ -113,3 +113,8 @@ def _identifier() -> "LangDetector":
 
     # fastText's small model comes with the package. The others would be downloaded.
     return LangDetector(LangDetectConfig(model="lite", max_input_length=None))
+
+
+def bare_name(model: str) -> str:
+    """To Ollama, `llama3.2` and `llama3.2:latest` are one model."""
+    return model.removesuffix(":latest")

@@ -37,6 +37,8 @@ class ServedChecker:
         try:
             rows = self._predict(pairs) if self._takes_pairs else self._classify(pairs)
             return [Reading(*inference_of(row)) for _, row in zip(pairs, rows, strict=True)]
+        except httpx.ReadTimeout:
+            raise Overloaded("The server at checker_url did not answer in time.") from None
         except httpx.HTTPError as error:
             raise ComeAgainError(f"The server at checker_url failed: {type(error).__name__}.") from None
         except (ValueError, LookupError, TypeError):

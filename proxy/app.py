@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..engine.errors import ComeAgainError
 from ..engine.stages import Evaluator, Reprompter, Verifier
-from ..runtime import logs
+from ..runtime import logs, memory
 from ..runtime.config import SettingsSource
 from ..runtime.dialects import DIALECTS, codec
 from ..runtime.errors import ApiError, BackendFault, Refused
@@ -23,7 +23,7 @@ from ..runtime.guard import own_stages
 from ..runtime.launch import Plan, launched
 from ..runtime.policies import Policies
 from ..runtime.settings import Settings
-from .client import BodyLimits, Client, ClientLeft
+from .client import Client, ClientLeft
 from .forwarding import forward, is_forwarded
 from .guarded import guard
 from .routes import KEYED, is_open, management_api
@@ -45,14 +45,11 @@ def create_app(
     reprompter: Reprompter | None = None,
     verifier: Verifier | None = None,
     evaluator: Evaluator | None = None,
-    evaluator_fallback: bool = False,
 ) -> "App":
     """All that `comeagain serve` does, as an ASGI app. It starts with its lifespan or first request.
 
     `reprompter`, `verifier` and `evaluator` replace ours, and follow `comeagain.engine.stages`.
     """
-    if evaluator_fallback:
-        settings = settings.model_copy(update={"evaluator_fallback": True})
     # What is wrong with the settings is said now, and not at the first request.
     Policies(settings)
     return App(settings, stages={"reprompter": reprompter, "verifier": verifier, "evaluator": evaluator})
@@ -71,9 +68,7 @@ class App:
     ) -> None:
         """A worker of `serve` is given the `plan` that all of them share, and the `source` to reload from."""
         self._settings, self._plan, self._source, self._stages = settings, plan, source, stages or {}
-        self._bodies = BodyLimits(
-            settings.max_body_bytes, settings.max_buffered_bytes, min(settings.timeout, _UPLOAD_SECONDS)
-        )
+        self._buffers = memory.Buffers(settings.max_buffered_bytes)
         self._running: AsyncExitStack | None = None
         self._starting = asyncio.Lock()
         self._lifespan = Router(lifespan=self.running)
@@ -109,21 +104,22 @@ class App:
             self._running = running.pop_all()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = _own_path(scope)
+        path, share = _own_path(scope), memory.Share(self._buffers)
         if self._running is None:
             try:
                 await self._start()
             except ComeAgainError as error:
                 log.error("The proxy cannot start. %s", error)
                 refusal = ApiError(503, "The proxy cannot start. Its log says why.", code="not_started")
-                await Client(scope, receive, send, path).refuse(refusal)
+                await Client(scope, receive, send, path, share).refuse(refusal)
                 return
         services = self.services
         if path not in _GUARDED and is_open(path, self._settings):
             await self._api(scope, receive, send)
             return
-        client = Client(scope, receive, send, path)
+        client = Client(scope, receive, send, path, share)
         logs.request_id.set(client.request_id)
+        memory.share.set(share)
         services.metrics.in_flight += 1
         status = _CLIENT_LEFT
         try:
@@ -131,7 +127,7 @@ class App:
                 await self._answer(client)
                 status = client.status
         finally:
-            self._bodies.held -= client.held
+            share.release()
             services.metrics.in_flight -= 1
             services.metrics.count_request(client, status)
             if services.traces and path in _GUARDED and (status >= 400 or "error" in client.facts):
@@ -140,13 +136,14 @@ class App:
                 _log_request(client, status)
 
     async def _answer(self, client: Client) -> None:
-        services, most = self.services, self._settings.max_concurrency
+        services, settings, most = self.services, self._settings, self._settings.max_concurrency
         try:
             handler = self._route(client)
             client.caller = services.guard.policies.caller(client.headers)
             if services.metrics.in_flight > most:
                 raise ApiError(429, f"More than {most} requests are under way.", code="overloaded")
-            await client.while_connected(handler(services, client, await client.body(self._bodies)))
+            body = await client.body(settings.max_body_bytes, min(settings.timeout, _UPLOAD_SECONDS))
+            await client.while_connected(handler(services, client, body))
         except Refused as refusal:
             services.metrics.count_refusal(refusal.status)
             if client.status:

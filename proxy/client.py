@@ -6,17 +6,14 @@ import re
 import time
 import zlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from ..runtime.dialects import codec
 from ..runtime.errors import JSON_TYPE, ApiError, Headers
+from ..runtime.memory import Share
 from ..runtime.policies import Caller
-
-SMALL_BODY = 64 * 1024
-"""Bodies up to this size are always let in, so that large ones cannot crowd out plain chat."""
 
 # A quick request is over before a watcher would pay for itself.
 _WATCH_AFTER = 0.05
@@ -28,22 +25,12 @@ class ClientLeft(Exception):
     pass
 
 
-@dataclass(slots=True)
-class BodyLimits:
-    """For one request's body, and for all that a worker holds at once."""
-
-    each: int
-    together: int
-    seconds: float
-    held: int = 0
-
-
 class Client:
     caller: Caller
     """Once its key has been accepted."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, path: str) -> None:
-        self.scope, self.path = scope, path
+    def __init__(self, scope: Scope, receive: Receive, send: Send, path: str, share: Share) -> None:
+        self.scope, self.path, self.share = scope, path, share
         self.headers: Headers = scope["headers"]
         self._named = dict(self.headers)
         given = self._named.get(b"x-request-id")
@@ -55,8 +42,6 @@ class Client:
         self.status = 0
         """0 until the response has begun."""
         self.began = time.perf_counter()
-        self.held = 0
-        """The bytes of its body that count in `BodyLimits.held`."""
         self.facts: dict[str, Any] = {}
         """What the log line adds to the route and status. Never the user's text."""
         self.error_frame: Callable[[ApiError], bytes] | None = None
@@ -66,49 +51,41 @@ class Client:
     def header(self, name: bytes) -> bytes:
         return self._named.get(name, b"")
 
-    async def body(self, limits: BodyLimits) -> bytes:
+    async def body(self, largest: int, seconds: float) -> bytes:
         declared, encoding = self.header(b"content-length"), self.header(b"content-encoding").strip().lower()
-        if declared.isdigit() and int(declared) > limits.each:
-            raise _too_large(limits.each)
+        if declared.isdigit() and int(declared) > largest:
+            raise _too_large(largest)
         if encoding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
             raise ApiError(
                 415, "Send the body as it is, or compressed with gzip.", code="unsupported_encoding"
             )
         parts, more = [], True
         try:
-            async with asyncio.timeout(limits.seconds):
+            async with asyncio.timeout(seconds):
                 while more:
                     message = await self._receive()
                     if message["type"] == "http.disconnect":
                         raise ClientLeft
                     parts.append(message.get("body", b""))
                     # Counted as it arrives: a length that is only declared would cost its sender nothing.
-                    self._hold(len(parts[-1]), limits)
+                    self.share.hold(len(parts[-1]))
+                    if self.share.held > largest:
+                        raise _too_large(largest)
                     more = message.get("more_body")
         except TimeoutError:
-            raise ApiError(
-                408, f"The request body took over {limits.seconds:g} s.", code="body_timeout"
-            ) from None
+            raise ApiError(408, f"The request body took over {seconds:g} s.", code="body_timeout") from None
         body = b"".join(parts)
-        return body if encoding in (b"", b"identity") or not body else self._unpacked(body, limits)
+        return body if encoding in (b"", b"identity") or not body else self._unpacked(body, largest)
 
-    def _hold(self, size: int, limits: BodyLimits) -> None:
-        self.held += size
-        limits.held += size
-        if self.held > limits.each:
-            raise _too_large(limits.each)
-        if limits.held > limits.together and SMALL_BODY < self.held < limits.held:
-            raise ApiError(
-                429, "Too many large requests are under way (max_buffered_bytes).", code="overloaded"
-            )
-
-    def _unpacked(self, packed: bytes, limits: BodyLimits) -> bytes:
+    def _unpacked(self, packed: bytes, largest: int) -> bytes:
         unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
-            body = unpacker.decompress(packed, limits.each + 1)
+            body = unpacker.decompress(packed, largest + 1)
         except zlib.error:
             body = b""
-        self._hold(len(body) - len(packed), limits)
+        if len(body) > largest:
+            raise _too_large(largest)
+        self.share.hold(len(body) - len(packed))
         if not unpacker.eof or unpacker.unused_data:
             raise ApiError(
                 400, "The request body is not compressed as its header says.", code="invalid_encoding"

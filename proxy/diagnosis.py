@@ -1,8 +1,9 @@
 """The checks of `comeagain doctor`."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..engine.answer import Token
@@ -12,13 +13,23 @@ from ..engine.pause_token import PAUSE
 from ..engine.prompt import Prompt
 from ..engine.stages import Backend
 from ..runtime import evaluator, evidence, reprompt
-from ..runtime.guard import served_model
-from ..runtime.policies import Policies
+from ..runtime.dialects import Chat, Completions, Dialect, Responses
+from ..runtime.dialects.codec import Json
+from ..runtime.guard import Guard, backend_guard
+from ..runtime.policies import Caller, Policies
 from ..runtime.settings import Settings
 from .store import DEFAULT_LOCATION, open_store
 
 PROBE = Prompt.of("Name any animal, and say one thing about it.")
 """It has many good answers, so that the first token has real alternatives."""
+OTHER_APIS: dict[str, tuple[type[Dialect], Json]] = {
+    "Streams": (
+        Chat,
+        {"messages": [{"role": "user", "content": PROBE.question}], "stream": True, "max_tokens": 4},
+    ),
+    "Legacy": (Completions, {"prompt": PROBE.question, "max_tokens": 4}),
+    "Responses": (Responses, {"input": PROBE.question, "max_output_tokens": 16, "store": False}),
+}
 NO_VALUE = -1000
 EXTRAS = {
     "models": ("The embedded backend", "torch", "transformers"),
@@ -43,15 +54,22 @@ class Finding:
 
 async def examine(settings: Settings) -> AsyncIterator[Finding]:
     try:
-        async with served_model(settings) as model:
+        async with backend_guard(settings) as guard:
+            model = await guard.backend()
             await model.sample(PROBE, max_tokens=1)
             yield Finding(
                 "ok", "Backend", f"{settings.upstream or 'The embedded backend'} serves {model.name}."
             )
             yield await check_logprobs(model)
+            for name in OTHER_APIS:
+                yield await check_api(guard, model.name, name)
             yield await check_forcing(model, settings)
             yield await check_pause(model, settings)
             yield check_detector(model.name, settings)
+            for name in (name for name, table in settings.models.items() if table.upstream):
+                yield await check_own_backend(model.named(name))
+            if settings.model_service:
+                yield await check_model_service(guard)
     except ComeAgainError as error:
         yield Finding("problem", "Backend", str(error), "Check --upstream, --upstream-key and --model.")
     yield await check_store(settings)
@@ -104,6 +122,37 @@ def _sharpening(cool: Token, warm: Token) -> float | None:
     shared = sorted(first.keys() & second.keys(), key=second.__getitem__)
     spread = second[shared[-1]] - second[shared[0]] if shared else 0
     return (first[shared[-1]] - first[shared[0]]) / spread if spread else None
+
+
+async def check_api(guard: Guard, model: str, name: str) -> Finding:
+    """A server that gives logprobs for a whole chat answer may give none elsewhere."""
+    kind, request = OTHER_APIS[name]
+    dialect, policy = kind(request | {"model": model}), guard.policies.of(model)
+    backend = guard.exchanges.assemble(dialect, PROBE, policy, Caller(guard.policies)).backend
+    backend.is_ours = True
+    try:
+        drafts = [segment.draft async for segments in backend.generate() for segment in segments]
+    except BackendError as error:
+        return Finding("note", name, f"Not served. {error}", "Clients must use another API.")
+    if not any(draft.tokens for draft in drafts):
+        return Finding(
+            "note", name, "No logprobs, so these answers go unscored.", f"Use another API. {USE_EVALUATOR}"
+        )
+    return Finding("ok", name, "With logprobs.")
+
+
+async def check_own_backend(model: Backend) -> Finding:
+    found = await check_logprobs(model)
+    return replace(found, text=f"{model.name}: {found.text}")
+
+
+async def check_model_service(guard: Guard) -> Finding:
+    try:
+        await asyncio.wait_for(guard.work.load("evidence"), guard.settings.timeout)
+    except (ComeAgainError, TimeoutError) as error:
+        text = str(error) or "The model service is silent."
+        return Finding("problem", "Models", text, "Check model_service and model_service_key.")
+    return Finding("ok", "Models", "The model service answers.")
 
 
 async def check_forcing(model: Backend, settings: Settings) -> Finding:
@@ -166,7 +215,7 @@ async def check_store(settings: Settings) -> Finding:
 
 def check_extras(settings: Settings) -> Iterator[Finding]:
     needed = [evaluator, evidence] + ([] if settings.reprompt in (None, "off") else [reprompt])
-    for stage in needed:
+    for stage in () if settings.model_service else needed:
         try:
             stage.check_extras(settings)
         except ComeAgainError as error:

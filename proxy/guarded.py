@@ -12,7 +12,8 @@ from ..engine.verdict import Verdict
 from ..runtime.dialects import Dialect, Responses, codec
 from ..runtime.dialects.base import VERDICT_KEY, text_or_empty
 from ..runtime.errors import JSON_TYPE, ApiError, Headers
-from ..runtime.guard import Exchange
+from ..runtime.exchange import Exchange
+from ..runtime.memory import footprint
 from .client import Client
 from .ledger import Entry
 from .relay import Relay
@@ -21,17 +22,24 @@ from .services import Services
 _FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
 _BYTES_A_TOKEN = 400
 _BYTES_A_REQUEST = 8000
+_NEGLIGIBLE = 2048
 
 
 async def guard(kind: type[Dialect], services: Services, client: Client, data: bytes) -> None:
     client.caller.require_client()
-    exchange = services.guard.exchange(kind, codec.decode_request(data), client.caller)
+    body = codec.decode_request(data)
+    if len(data) > _NEGLIGIBLE:
+        client.share.hold(max(0, footprint(body) - len(data)))
+    held = client.share.held
+    exchange = services.guard.exchanges.open(kind, body, client.caller)
     request, pipeline = Guarded(services, client, exchange), exchange.pipeline
     if kind is Responses:
         await request.check_ids()
     try:
         if exchange.dialect.streamed:
-            await Relay(exchange, client, services.settings.keep_alive, request.identify).run()
+            await Relay(
+                exchange, client, services.pacer, services.settings.keep_alive, request.identify
+            ).run()
         else:
             await request.answer_whole()
     finally:
@@ -40,7 +48,7 @@ async def guard(kind: type[Dialect], services: Services, client: Client, data: b
                 len(segment.draft.tokens) + segment.draft.length // 100 for segment in pipeline.deferred
             )
             services.shadow.add(
-                pipeline, _BYTES_A_REQUEST + 2 * len(data) + _BYTES_A_TOKEN * tokens, request.report
+                pipeline, _BYTES_A_REQUEST + 2 * held + _BYTES_A_TOKEN * tokens, request.report
             )
         else:
             request.report()

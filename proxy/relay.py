@@ -9,10 +9,42 @@ from ..engine.decision import Delivery
 from ..engine.pipeline import Release
 from ..engine.prefix import Cleared
 from ..runtime.dialects.stream import DONE, KEEP_ALIVE, Event, Lane, Stream, write_frame
-from ..runtime.guard import Exchange
+from ..runtime.exchange import Exchange
 from .client import Client
 
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+CROWD = 32
+"""Open streams, from which a worker paces them."""
+UNPACED = 3
+"""A stream's first writes go at once, since the first token is the one that people wait for."""
+
+
+class Pacer:
+    """Lets a crowd of streams write once a tick. Waking up and writing cost far more than a token does."""
+
+    def __init__(self, interval: float) -> None:
+        self.streams = 0
+        self._interval = interval
+        self._waiting: list[asyncio.Future[None]] = []
+
+    @property
+    def is_busy(self) -> bool:
+        return self.streams >= CROWD and self._interval > 0
+
+    def next_tick(self) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_later(self._interval, self._tick)
+        self._waiting.append(loop.create_future())
+        return self._waiting[-1]
+
+    def _tick(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for future in waiting:
+            if not future.cancelled():
+                future.set_result(None)
 
 
 class Relay:
@@ -20,11 +52,12 @@ class Relay:
         self,
         exchange: Exchange,
         client: Client,
+        pacer: Pacer,
         keep_alive: float,
         identify: Callable[[object], Awaitable[str | None]],
     ) -> None:
         """`identify` is told the stream's id, and may give another to send in its place."""
-        self._exchange, self._client = exchange, client
+        self._exchange, self._client, self._pacer = exchange, client, pacer
         self._keep_alive, self._identify = keep_alive, identify
         self._outgoing: list[bytes] = []
         self._cleared: dict[int, Cleared] = {}
@@ -36,6 +69,8 @@ class Relay:
 
     async def run(self) -> None:
         pipeline, backend, identified = self._exchange.pipeline, self._exchange.backend, False
+        writes = 0
+        self._pacer.streams += 1
         try:
             async with aclosing(pipeline.run()) as batches:
                 async for releases in batches:
@@ -49,7 +84,10 @@ class Relay:
                     # The last events wait for the end of the stream, and go in one write with it.
                     if self._outgoing and not (stream.over and not stream.error and not stream.fresh):
                         await self._flush()
+                        if (writes := writes + 1) > UNPACED and self._pacer.is_busy and not stream.over:
+                            await self._pacer.next_tick()
         finally:
+            self._pacer.streams -= 1
             if self._keeper:
                 self._keeper.cancel()
         if backend.stream and backend.stream.ends_with_done:

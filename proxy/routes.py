@@ -14,11 +14,13 @@ from starlette.exceptions import HTTPException
 from ..engine.decision import expose
 from ..engine.errors import BackendError
 from ..engine.verdict import Verdict
-from ..runtime.children import are_running
+from ..runtime import checking
+from ..runtime.checking import CheckRequest, read_check
+from ..runtime.children import is_down
 from ..runtime.dialects import codec
 from ..runtime.dialects.base import VERDICT_KEY
 from ..runtime.errors import ApiError, Refused
-from ..runtime.guard import CheckRequest, read_check
+from ..runtime.launch import BACKEND_CHILD, MODELS_CHILD
 from ..runtime.settings import Settings
 from ..runtime.upstream import Upstream
 from .guarded import verdict_headers
@@ -61,16 +63,16 @@ def management_api(services: Services) -> FastAPI:
     @api.api_route("/healthz", methods=["HEAD"], include_in_schema=False)
     @api.get("/healthz", tags=["Operations"], operation_id="check_health")
     async def healthz() -> Response:
-        """503 if a child process has died and cannot be started again."""
-        alive = are_running(guard.plan.folder)
+        """503 if the embedded backend has died and cannot be started again."""
+        alive = not is_down(guard.plan.folder, BACKEND_CHILD)
         return JSONResponse({"status": "ok" if alive else "a child process is down"}, 200 if alive else 503)
 
     @api.api_route("/readyz", methods=["HEAD"], include_in_schema=False)
     @api.get("/readyz", tags=["Operations"], operation_id="check_readiness")
     async def readyz() -> Response:
-        """503 unless a backend answers."""
-        checks = {"backend": any(await backends_up()), "models": are_running(guard.plan.folder)}
-        ready = all(checks.values())
+        """503 unless a backend answers. With its local models down, a replica still serves."""
+        ready = any(await backends_up())
+        checks = {"backend": ready, "models": not is_down(guard.plan.folder, MODELS_CHILD)}
         return JSONResponse({"status": "ready" if ready else "not ready", **checks}, 200 if ready else 503)
 
     @api.get("/metrics", tags=["Operations"], operation_id="get_metrics", response_class=Response)
@@ -95,8 +97,8 @@ def management_api(services: Services) -> FastAPI:
         caller = request.scope["caller"]
         caller.require_client()
         # Read here, since FastAPI would refuse JSON that `curl -d` sends as a form.
-        verdict, pipeline = await guard.check_for(
-            caller, read_check(codec.decode_request(await request.body()))
+        verdict, pipeline = await checking.check(
+            guard.exchanges, guard.plan, caller, read_check(codec.decode_request(await request.body()))
         )
         metrics.count_unchecked(metrics.model_label(pipeline.model), caller.team, verdict)
         request.scope["facts"].update(outcome=verdict.outcome, score=verdict.score, reason=verdict.reason)

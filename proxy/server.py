@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 75
+MAX_HEADER_BYTES = 64 * 1024
+MAX_UNFINISHED = BACKLOG
+"""Connections whose headers have not all come. One more drops the oldest, so real clients still get in."""
 
 
 def serve(source: SettingsSource, announce: Callable[[list[str]], None]) -> None:
@@ -149,22 +152,37 @@ def _worker_app(plan: Plan, source: SettingsSource) -> "App":
 class ImpatientProtocol(HttpToolsProtocol):
     """Drops a client that does not finish its headers, or does not read. uvicorn would wait for good."""
 
+    _unfinished: ClassVar[dict[Any, asyncio.TimerHandle]] = {}
+    """By transport, the oldest first."""
+
     def __init__(self, patience: float, **options: Any) -> None:
         super().__init__(**options)
         self._patience = patience
-        self._sending: asyncio.TimerHandle | None = None
+        self._header_bytes: int | None = None
         self._reading: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._sending = self.loop.call_later(self._patience, transport.abort)
+        self._expect_headers()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._header_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self.cycle is None or self.cycle.response_complete:
-            self._sending = self._sending or self.loop.call_later(self._patience, self.transport.abort)
-        elif self._sending:
-            self._sending = self._sending.cancel()
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES:
+            self.transport.abort()
+        elif self.cycle and not self.cycle.response_complete:
+            self._stop_expecting(self.transport)
+        elif self.transport not in self._unfinished:
+            self._expect_headers()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -175,9 +193,20 @@ class ImpatientProtocol(HttpToolsProtocol):
         self._reading = self._reading and self._reading.cancel()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self._sending, self._reading)):
-            timer.cancel()
+        self._stop_expecting(self.transport)
+        if self._reading:
+            self._reading.cancel()
         super().connection_lost(exc)
+
+    def _expect_headers(self) -> None:
+        self._unfinished[self.transport] = self.loop.call_later(self._patience, self.transport.abort)
+        if len(self._unfinished) > MAX_UNFINISHED:
+            self._stop_expecting(oldest := next(iter(self._unfinished)))
+            oldest.abort()
+
+    def _stop_expecting(self, transport: Any) -> None:
+        if timer := self._unfinished.pop(transport, None):
+            timer.cancel()
 
     def _expect_reading(self, unsent_before: float) -> None:
         if (unsent := self.transport.get_write_buffer_size()) < unsent_before:

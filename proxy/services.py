@@ -13,6 +13,7 @@ from ..runtime.launch import Plan
 from ..runtime.reloading import reloading
 from .ledger import Ledger
 from .metrics import Metrics
+from .relay import Pacer
 from .store import open_store
 from .traces import Traces
 
@@ -29,6 +30,7 @@ class Services:
         self.metrics = metrics = Metrics()
         self.store = open_store(settings, lambda operation: metrics.store_errors.labels(operation).inc())
         self.guard = Guard(plan.given, plan=plan, shared_cache=self.store and self.store.cache, **stages)
+        self.pacer = Pacer(plan.given.stream_interval)
         self.ledger = Ledger(self.store)
         self.shadow = ShadowQueue(settings.max_shadow_bytes)
         self.traces = Traces(settings.traces) if settings.traces else None

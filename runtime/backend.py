@@ -1,8 +1,6 @@
 """Every call that one request makes to a served model: the client's own, and the stages' side calls."""
 
 import asyncio
-import hashlib
-import time
 from collections.abc import AsyncGenerator, Sequence
 from copy import copy
 from itertools import takewhile
@@ -11,7 +9,7 @@ from typing import Any
 from ..engine.align import align
 from ..engine.answer import Alternative, Answer, Token
 from ..engine.draft import Draft
-from ..engine.errors import BackendError, NoLogprobs
+from ..engine.errors import NoLogprobs
 from ..engine.pause_token import PAUSE
 from ..engine.policy import Policy
 from ..engine.prompt import Prompt
@@ -20,18 +18,14 @@ from .dialects import Chat, Dialect, Stream, codec, stream_of
 from .dialects.base import count_or_zero
 from .dialects.codec import Json
 from .dialects.messages import objects
-from .errors import BackendFault, Headers, Refused, ReportedError, bad_response, names_logprobs
+from .errors import Headers, Refused, ReportedError, bad_response, names_logprobs
+from .rejections import Rejections
 from .settings import Settings
 from .upstream import Reply, Upstream, Upstreams
 
 _LOW_PRIORITY = {"priority": 1}
 _THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 _BAD_REQUEST = (400, 422)
-_REMEMBER_SECONDS = 300
-_MAX_SHAPES = 1024
-_LONG_REPLY = 2_000_000
-"""Bytes. Reading more would hold up the event loop."""
-_VARIES_BY_REQUEST = ("user", "metadata", "previous_response_id", "instructions")
 
 
 class Connections:
@@ -64,6 +58,8 @@ class ServedBackend:
         self.drafts: list[Draft] = []
         """Once it has been answered whole."""
         self.refusals: list[Refused] = []
+        self.is_ours = False
+        """No client wrote the request, so its fields may be renamed to suit the backend."""
         self._shared, self._dialect, self._prompt = shared, dialect, prompt
         self._policy, self._owner, self._headers = policy, owner, headers
 
@@ -78,8 +74,8 @@ class ServedBackend:
         if upstream is None:
             return self.named(name) if name else self
         twin = self.named(name or "")
-        # The client's key is for another server.
-        twin.upstream, twin._headers = upstream, []
+        # The client's key is for another server, and this one's refusals say nothing about it.
+        twin.upstream, twin._headers, twin.refusals = upstream, [], []
         return twin
 
     async def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
@@ -228,6 +224,8 @@ class ServedBackend:
     async def _post(self, dialect: Dialect, body: Json, aside: bool) -> Reply:
         if aside:
             reply = await self._post_aside(dialect.path, body, _LOW_PRIORITY)
+        elif self.is_ours:
+            reply = await self._post_aside(dialect.path, body, {}, is_extra=False)
         else:
             reply = await _accepted(self.upstream, dialect.path, body, self._headers)
         if reply.is_event_stream != dialect.streamed:
@@ -239,7 +237,7 @@ class ServedBackend:
         data = await reply.read()
         return (
             await asyncio.to_thread(_drafts, dialect, data)
-            if len(data) > _LONG_REPLY
+            if len(data) > codec.LONG_REPLY
             else _drafts(dialect, data)
         )
 
@@ -256,7 +254,7 @@ class ServedBackend:
         self._count_tokens(reply)
         return reply
 
-    async def _post_aside(self, path: str, body: Json, extras: Json) -> Reply:
+    async def _post_aside(self, path: str, body: Json, extras: Json, is_extra: bool = True) -> Reply:
         """`extras` are left out where the server does not take them, and `max_tokens` is renamed."""
         upstream, dropped = self.upstream, set(self.upstream.refused_fields)
         # vLLM makes an answer's id from this header.
@@ -267,7 +265,7 @@ class ServedBackend:
             sent = body | {name: value for name, value in extras.items() if name not in dropped}
             if "max_tokens" in dropped and "max_tokens" in sent:
                 sent["max_completion_tokens"] = sent.pop("max_tokens")
-            self.spent.calls += 1
+            self.spent.calls += is_extra
             try:
                 reply = await _accepted(upstream, path, sent, headers)
             except Refused as refusal:
@@ -310,19 +308,6 @@ async def _accepted(upstream: Upstream, path: str, body: Json, headers: Headers)
     return reply
 
 
-async def served_names(upstream: Upstream) -> list[str]:
-    """For commands, whose errors say what to do."""
-    try:
-        return await upstream.model_names()
-    except BackendFault as fault:
-        raise BackendError(f"{fault} Is it running at {upstream.url}?") from None
-    except Refused as refusal:
-        advice = (
-            "Set --upstream-key." if refusal.status in (401, 403) else "Is that an OpenAI-compatible server?"
-        )
-        raise BackendError(f"The model list at {upstream.url} answered {refusal.status}. {advice}") from None
-
-
 def _messages(prompt: Prompt) -> list[Json]:
     # A side call declares no tools, so a tool's result goes as the user's.
     return [{"role": "user" if m.role == "tool" else m.role, "content": m.text} for m in prompt.messages]
@@ -340,38 +325,3 @@ def _final_tokens(positions: list[Any], text: str) -> list[Token]:
         tokens.append(Token(listed[0].text, listed[0].logprob, listed))
         missing -= len("".join(listed[0].text.split()))
     return tokens[::-1]
-
-
-class Rejections:
-    """Remembers which requests the backend refuses once we ask for logprobs, to save asking each twice.
-
-    A rejection counts only if the same request then succeeded without logprobs.
-
-    It holds for that key alone, and for exactly those options, kinds of content and rough size. So a
-    request crafted to be rejected switches scoring off for nothing but its own like.
-    """
-
-    def __init__(self) -> None:
-        self._until: dict[bytes, float] = {}
-
-    def expects(self, owner: str, dialect: Dialect) -> bool:
-        return bool(self._until) and self._until.get(_shape(owner, dialect), 0) > time.monotonic()
-
-    def remember(self, owner: str, dialect: Dialect) -> None:
-        now = time.monotonic()
-        current = [entry for entry in self._until.items() if entry[1] > now]
-        self._until = dict(current[1 - _MAX_SHAPES :])
-        self._until[_shape(owner, dialect)] = now + _REMEMBER_SECONDS
-
-
-def _shape(owner: str, dialect: Dialect) -> bytes:
-    ignored = (dialect.conversation_key, *_VARIES_BY_REQUEST)
-    options = {name: value for name, value in sorted(dialect.body.items()) if name not in ignored}
-    conversation = dialect.body.get(dialect.conversation_key)
-    kinds = {
-        f"{message.get('role')} {sorted(message)} {part.get('type')}"
-        for message in objects(conversation)
-        for part in objects(message.get("content")) or [{}]
-    }
-    size = (len(codec.encode(conversation)) // 1024).bit_length()
-    return hashlib.sha256(codec.encode([owner, dialect.path, options, sorted(kinds), size])).digest()

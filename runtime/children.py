@@ -133,5 +133,5 @@ class Child:
                     self._listener.accept()[0].close()
 
 
-def are_running(folder: Path | None) -> bool:
-    return folder is None or not any(folder.glob("*.down"))
+def is_down(folder: Path | None, name: str) -> bool:
+    return folder is not None and (folder / f"{name}.down").exists()

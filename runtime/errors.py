@@ -48,6 +48,9 @@ class ReportedError(BackendFault):
     def body(self) -> dict[str, Any]:
         return {"error": super().body()["error"] | self._error}
 
+    def without_text(self) -> str:
+        return "The backend reported an error."
+
 
 def bad_response(problem: str) -> BackendFault:
     return BackendFault("bad_response", f"The backend sent {problem}.")
@@ -68,6 +71,9 @@ class Refused(BackendError):
             self.body = json.dumps(error.body()).encode()
             self.headers = [JSON_TYPE, *(each for each in self.headers if each[0] != b"content-type")]
         super().__init__(f"The backend answered {status}: {detail}")
+
+    def without_text(self) -> str:
+        return f"The backend answered {self.status}."
 
 
 def names_logprobs(error: BackendError) -> bool:

@@ -51,10 +51,6 @@ def local_detector(evaluator: str, file: str | None) -> TokenDetector:
     return detector
 
 
-def needs_worker(settings: Settings) -> bool:
-    return settings.evaluator is not None
-
-
 def check_extras(settings: Settings) -> None:
     if settings.evaluator is not None:
         local_detector(settings.evaluator, settings.evaluator_detector)
@@ -92,4 +88,4 @@ def build(settings: Settings, work: Work) -> Evaluator:
     if settings.evaluator is None:
         return BackendEvaluator(load_detector(settings.evaluator_detector or settings.detector))
     detector = local_detector(settings.evaluator, settings.evaluator_detector)
-    return LocalEvaluator(full_name(settings.evaluator), detector, Batcher(work))
+    return LocalEvaluator(full_name(settings.evaluator), detector, Batcher(work), settings.timeout)

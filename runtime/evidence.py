@@ -55,6 +55,7 @@ def load_worker(settings: Settings) -> "Worker":
         retrieval.has_source(settings) or any(each.evidence not in (None, "off") for each in policies)
     ):
         worker.model(english)
+        worker.loaded.add(english)
     return worker
 
 
@@ -62,29 +63,34 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self._names, self._device = _models(settings), settings.device
         self._loader = ThreadPoolExecutor(1, "checker-loading")
+        self.loaded: set[str] = set()
         self._loading: dict[str, Future[Any]] = {}
         self._served = cache(partial(_served_checker, settings))
         self._served_name = settings.checker_url and settings.checker_model
 
     def __call__(self, job: Load | Read) -> Any:
-        if isinstance(job, Read):
-            return self.together([job])[0]
-        if job.model not in self._loading:
-            self._loading[job.model] = self._loader.submit(self.model, job.model)
-        # A failure is raised once, and the next check tries again.
-        return self._loading[job.model].done() and self._loading.pop(job.model).result() is not None
+        return self.together([job])[0] if isinstance(job, Read) else self.is_loaded(job.model)
 
-    def together(self, jobs: Sequence[Load | Read]) -> list[Any]:
+    def together(self, jobs: Sequence[Read]) -> list[Any]:
         """Several requests' pairs share a pass, which costs less than a pass each."""
         pairs: dict[str, list[Pair]] = defaultdict(list)
         for job in jobs:
-            if isinstance(job, Read):
-                pairs[job.model] += job.pairs
-        readings = {name: iter(self.model(name).read(own, _head(name))) for name, own in pairs.items()}
-        return [
-            list(islice(readings[job.model], len(job.pairs))) if isinstance(job, Read) else self(job)
-            for job in jobs
-        ]
+            pairs[job.model] += job.pairs
+        readings = {
+            name: iter(self.model(name).read(own, _head(name)) if self.is_loaded(name) else ())
+            for name, own in pairs.items()
+        }
+        return [list(islice(readings[job.model], len(job.pairs))) for job in jobs]
+
+    def is_loaded(self, name: str) -> bool:
+        """Starts to load it on another thread. A failure is raised once, and the next check tries again."""
+        if name not in self.loaded:
+            if name not in self._loading:
+                self._loading[name] = self._loader.submit(self.model, name)
+            if self._loading[name].done():
+                self._loading.pop(name).result()
+                self.loaded.add(name)
+        return name in self.loaded
 
     def model(self, name: str) -> Any:
         from ..models.entailment import load_checker

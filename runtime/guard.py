@@ -5,7 +5,7 @@ import atexit
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -14,49 +14,28 @@ from typing import Any, Self
 import msgspec
 
 from ..engine.checks import Stages
-from ..engine.decision import Delivery
-from ..engine.errors import BackendError, ComeAgainError
-from ..engine.pipeline import Pipeline, Shape
-from ..engine.policy import Context, Options, Policy, PolicyError, passages_of
-from ..engine.prompt import Message, Prompt
-from ..engine.stages import Attempt, Backend, Evaluator, Reprompter, Result, SharedCache, Turn, Verifier, Work
+from ..engine.errors import ComeAgainError
+from ..engine.pipeline import Pipeline
+from ..engine.policy import Policy
+from ..engine.prompt import Prompt
+from ..engine.stages import Attempt, Backend, Evaluator, Reprompter, Result, SharedCache, Verifier, Work
 from ..engine.verdict import Verdict
+from . import checking, evidence, model_service, reprompt, retrieval, self_check
 from . import evaluator as evaluators
-from . import evidence, model_service, reprompt, retrieval, self_check
-from .backend import Connections, ServedBackend, served_names
+from .backend import Connections
 from .config import SettingsSource
-from .dialects import DIALECTS, Chat, Dialect, codec
-from .dialects.base import show_verdict
+from .dialects import DIALECTS, Chat, codec
 from .dialects.codec import Json
-from .dialects.messages import conversation, read_message
-from .errors import ApiError
+from .exchange import Exchanges, read_request, with_options
 from .launch import Plan, choose_model, launched
 from .policies import Caller, Policies
-from .settings import Settings
+from .settings import PolicySettings, Settings
+from .upstream import served_names
 
-OPTIONS_KEY = "comeagain"
+_RELOADED = {*PolicySettings.model_fields, "models", "keys", "api_keys"}
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Passages = str | Sequence[str | Mapping[str, str]] | None
-
-
-@dataclass(slots=True)
-class Exchange:
-    """One request of a guarded API, ready to run."""
-
-    dialect: Dialect
-    backend: ServedBackend
-    pipeline: Pipeline
-
-    async def whole(self) -> Json:
-        """Runs it, and gives the response as the client gets it."""
-        deliveries = [
-            each async for batch in self.pipeline.run() for each in batch if isinstance(each, Delivery)
-        ]
-        response = (deliveries[0].swapped or self.backend.drafts[0]).response
-        self.dialect.write(response, deliveries)
-        show_verdict(response, max(deliveries, key=lambda delivery: delivery.risk))
-        return response
 
 
 class Guard:
@@ -96,7 +75,9 @@ class Guard:
             self_check.build(settings, work),
             evaluator or (evaluators.build(settings, work) if has_evaluator else None),
             settings.evaluator_fallback,
+            settings.reprompt_deadline,
         )
+        self.exchanges = Exchanges(self.connections, self.stages)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -119,8 +100,12 @@ class Guard:
     async def acheck(
         self, prompt: Conversation, answer: str, *, context: Passages = None, model: str | None = None
     ) -> Verdict:
-        request = read_check({"prompt": prompt, "answer": answer, "context": context, "model": model})
-        verdict, _ = await self._at_home(self.check_for(Caller(self.policies), request))
+        request = checking.read_check(
+            {"prompt": prompt, "answer": answer, "context": context, "model": model}
+        )
+        verdict, _ = await self._at_home(
+            checking.check(self.exchanges, self.plan, Caller(self.policies), request)
+        )
         return verdict
 
     async def ascore(self, request: Any, response: Any) -> Verdict:
@@ -131,7 +116,8 @@ class Guard:
 
         async def run() -> tuple[Json, Attempt]:
             body = request | {"model": request.get("model") or await self.model_name(), "stream": False}
-            exchange = self.exchange(Chat, body, Caller(self.policies))
+            exchange = self.exchanges.open(Chat, body, Caller(self.policies))
+            exchange.backend.is_ours = True
             response = await exchange.whole()
             await exchange.pipeline.judge_deferred()
             return response, exchange.pipeline.concluded[0][0]
@@ -155,57 +141,17 @@ class Guard:
         messages = [{"role": each.role, "content": each.text} for each in prompt.messages]
         options = {"model": model or None, "temperature": prompt.temperature, "max_tokens": max_tokens}
         body = {"messages": messages} | {name: value for name, value in options.items() if value is not None}
-        return self._assemble(
-            Chat(body), prompt, policy or self.policies.of(model), Caller(self.policies)
-        ).pipeline
-
-    def exchange(self, kind: type[Dialect], body: Json, caller: Caller) -> Exchange:
-        """For a client's request. Raises an `ApiError` if its policy does not allow it."""
-        options, dialect, prompt = _read_request(kind, body, caller)
-        requested = codec.model_named_in(body)
-        usual = caller.policies.of(requested, caller.team)
-        policy = _policy_under(usual, options, dialect)
-        if dialect.streamed and requested and options and options.action == "block":
-            # Once a stream has begun, it is too late for an error status.
-            _require_threshold(policy, usual, requested)
-
-        def policy_for(answering: str) -> Policy:
-            operators = caller.policies.of(requested, caller.team, answering)
-            final = policy if operators is usual else _policy_under(operators, options, dialect)
-            _require_threshold(final, operators, answering)
-            return final
-
-        exchange = self._assemble(dialect, prompt, policy, caller)
-        exchange.pipeline.policy_for = policy_for
-        return exchange
-
-    async def check_for(self, caller: Caller, request: "CheckRequest") -> tuple[Verdict, Pipeline]:
-        asked, passages = request.prompt, passages_of(request.context)
-        messages = (
-            (Message("user", asked),)
-            if isinstance(asked, str)
-            else tuple(map(read_message, conversation(asked)))
-        )
-        model = request.model or await self._first_model(caller)
-        policy = _with_options(caller.policies.of(model, caller.team), Options(context=request.context))
-        # Nothing is withheld here, so a context is trusted whatever the action on chat routes.
-        evidence = "always" if passages and policy.evidence in ("off", "doubtful") else policy.evidence
-        grounding = policy.grounding
-        if policy.evidence == "off":
-            grounding = msgspec.structs.replace(grounding, trusted=grounding.trusted - {"index", "web"})
-        policy = replace(
-            policy, action="flag", sample=1.0, evidence=evidence, grounding=grounding, self_check="off"
-        )
-        exchange = self._assemble(Chat({"model": model}), Prompt(messages, passages), policy, caller)
-        await self._authenticate(exchange, caller)
-        attempt = await exchange.pipeline.checks.judge_text(request.answer, request.model is not None)
-        for refusal in exchange.backend.refusals:
-            if refusal.status in (401, 403):
-                raise refusal
-        return attempt.verdict, exchange.pipeline
+        policy = policy or self.policies.of(model)
+        exchange = self.exchanges.assemble(Chat(body), prompt, policy, Caller(self.policies))
+        exchange.backend.is_ours = True
+        return exchange.pipeline
 
     def reload(self, settings: Settings) -> None:
         """Takes on new keys, policies and detectors, or raises and keeps the old ones."""
+        # A policy that took other settings from the new file would describe stages that are not running.
+        settings = settings.model_copy(
+            update={name: own for name, own in self.plan.given if name not in _RELOADED}
+        )
         policies = Policies(self.plan.complete(settings))
         if self.policies.has_keys and not policies.has_keys:
             # A file that is half written must not open the proxy to all.
@@ -242,49 +188,19 @@ class Guard:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _assemble(self, dialect: Dialect, prompt: Prompt, policy: Policy, caller: Caller) -> Exchange:
-        model_service.requester.set(model_service.Requester(caller.owner))
-        backend = ServedBackend(self.connections, dialect, prompt, policy, caller.owner, caller.headers)
-        turn = Turn(prompt, backend, caller.owner, policy.grounding)
-        shape = Shape(dialect.streamed, can_stop_early=dialect.streamed and dialect.can_stop_early)
-        if policy.reprompt != "off" or caller.policies.models:
-            shape.rewritable, shape.obstacle = dialect.ends_with_question(), dialect.obstacle()
-        return Exchange(dialect, backend, Pipeline(self.stages, policy, turn, shape))
-
     async def _score(self, body: Json, reply: Json) -> Verdict:
         kind = next((kind for kind in DIALECTS if kind.conversation_key in body), None)
         if kind is None:
             raise ComeAgainError("The request has none of messages, input and prompt.")
         caller, model = Caller(self.policies), codec.model_named_in(reply) or codec.model_named_in(body)
-        options, dialect, prompt = _read_request(kind, body, caller)
-        policy = _with_options(self.policies.of(codec.model_named_in(body), answered=model), options)
-        checks = self._assemble(dialect, prompt, replace(policy, sample=1.0), caller).pipeline.checks
+        options, dialect, prompt = read_request(kind, body, caller)
+        policy = with_options(self.policies.of(codec.model_named_in(body), answered=model), options)
+        checks = self.exchanges.assemble(dialect, prompt, replace(policy, sample=1.0), caller).pipeline.checks
         verdicts = []
         for choice, draft in enumerate(dialect.read(reply)):
             draft.model = model
             verdicts.append((await checks.judge(draft, dialect.prompt_of(choice, prompt))).verdict)
         return max(verdicts, key=lambda verdict: verdict.risk)
-
-    async def _first_model(self, caller: Caller) -> str:
-        """A local evaluator and evidence need no backend, so one that is down is no error here."""
-        if not self.plan.given.upstream:
-            return self.settings.model or ""
-        try:
-            return next(iter(await self.connections.upstreams.general.model_names(caller.headers)), "")
-        except BackendError:
-            return ""
-
-    async def _authenticate(self, exchange: Exchange, caller: Caller) -> None:
-        """Where the backend checks keys, it must accept this one before the operator's sources are read."""
-        policy, settings = exchange.pipeline.policy, self.settings
-        has_sources = policy.evidence != "off" and (
-            policy.grounding.index or settings.searxng_url or settings.brave_key
-        )
-        passed_through = caller.headers and not (
-            caller.policies.has_keys or exchange.backend.upstream.has_key
-        )
-        if has_sources and passed_through and self.plan.given.upstream:
-            await exchange.backend.sample(Prompt.of("Hi"), max_tokens=1)
 
     async def _disconnect(self) -> None:
         await self._verifier.aclose()
@@ -333,20 +249,6 @@ def _standing_plan() -> Plan:
     return running.enter_context(launched(Settings()))
 
 
-class CheckRequest(msgspec.Struct, forbid_unknown_fields=True):
-    prompt: str | list[dict[str, Any]]
-    answer: str
-    context: Context = None
-    model: str | None = None
-
-
-def read_check(body: Json) -> CheckRequest:
-    try:
-        return msgspec.convert(body, CheckRequest)
-    except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise ApiError(400, f"Bad check request: {error}", code="invalid_request") from None
-
-
 def own_stages(reprompter: object = None, verifier: object = None, evaluator: object = None) -> set[str]:
     return {
         name
@@ -356,46 +258,19 @@ def own_stages(reprompter: object = None, verifier: object = None, evaluator: ob
 
 
 @asynccontextmanager
+async def backend_guard(settings: Settings) -> AsyncIterator[Guard]:
+    """For a command that only calls the backend, and so needs none of the stages' extras."""
+    plain = settings.model_copy(update={"reprompt": "off"})
+    with launched(plain, given=model_service.STAGES, backend_now=True) as plan:
+        async with Guard(plan.given, plan=plan) as guard:
+            yield guard
+
+
+@asynccontextmanager
 async def served_model(settings: Settings) -> AsyncIterator[Backend]:
     """The model that the settings name, or else the backend's first."""
-    with launched(
-        settings.model_copy(update={"reprompt": "off"}), given=model_service.STAGES, backend_now=True
-    ) as plan:
-        async with Guard(plan.given, plan=plan) as guard:
-            yield await guard.backend()
-
-
-def _read_request(kind: type[Dialect], body: Json, caller: Caller) -> tuple[Options | None, Dialect, Prompt]:
-    try:
-        given = body.pop(OPTIONS_KEY, None)
-        options = None if given is None else msgspec.convert(given, Options)
-    except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise ApiError(400, f"Bad {OPTIONS_KEY} option: {error}", "invalid_option", OPTIONS_KEY) from None
-    dialect = kind(body)
-    dialect.clean_history(caller.policies.notices)
-    return options, dialect, dialect.prompt(passages_of(options.context) if options else ())
-
-
-def _with_options(policy: Policy, options: Options | None) -> Policy:
-    try:
-        return policy.with_options(options) if options else policy
-    except PolicyError as error:
-        raise ApiError(400, str(error), code="option_not_allowed", param=OPTIONS_KEY) from None
-
-
-def _policy_under(operators: Policy, options: Options | None, dialect: Dialect) -> Policy:
-    policy = _with_options(operators, options)
-    if not policy.shadow and (option := dialect.unguardable_option(policy.action)):
-        message = f"Answers to this model are checked before they are sent, which {option} would prevent."
-        raise ApiError(400, message, code="unguardable_option", param=option)
-    return policy
-
-
-def _require_threshold(policy: Policy, operators: Policy, model: str) -> None:
-    if policy.blocks_blindly(model):
-        needed = "the operator to set a threshold" if operators.withholds else "comeagain.threshold"
-        message = f"The detector was not fitted on this model, so block needs {needed}."
-        raise ApiError(500 if operators.withholds else 400, message, code="threshold_needed")
+    async with backend_guard(settings) as guard:
+        yield await guard.backend()
 
 
 def _plain_copy(value: Any) -> Json:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import SecretStr
 
@@ -21,15 +21,18 @@ from ..engine.policy import Policy
 from ..engine.prompt import Prompt
 from ..engine.reprompt.pauses import reads_pause
 from ..engine.stages import RepromptMode
+from ..engine.text import bare_name
 from . import evaluator, model_service, reprompt, retrieval
-from .backend import Connections, ServedBackend, served_names
+from .backend import Connections, ServedBackend
 from .children import Child
 from .dialects import Chat
 from .logs import log_as_json
 from .model_service import STAGES
 from .policies import Policies
-from .settings import DEFAULT_MODEL, Settings, bare_name
+from .settings import DEFAULT_MODEL, Settings
+from .upstream import served_names
 
+BACKEND_CHILD, MODELS_CHILD = "embedded backend", "model process"
 _PROBE_SECONDS = 5
 
 
@@ -92,7 +95,7 @@ def launched(
         plan.folder = folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="comeagain-")))
         backend_now = backend_now or serving
         if settings.upstream is None and (backend_now or is_installed("torch", "transformers")):
-            plan.upstream, backend = _embedded(settings, folder)
+            plan.upstream, backend = embedded_child(settings, folder)
             running.enter_context(closing(backend))
             if backend_now:
                 backend.start()
@@ -132,22 +135,6 @@ async def serve_models(settings: Settings, listener: socket.socket, on_ready: Ca
     on_ready()
     await stopped.wait()
     await runner.cleanup()
-
-
-class Embedded(NamedTuple):
-    url: str
-    model: str
-    pid: int | None
-
-
-@contextmanager
-def embedded_backend(settings: Settings) -> Iterator[Embedded]:
-    """The embedded backend alone. Returns once its model is loaded."""
-    with tempfile.TemporaryDirectory(prefix="comeagain-") as folder:
-        url, child = _embedded(settings, Path(folder))
-        with closing(child):
-            child.start()
-            yield Embedded(url, settings.model or DEFAULT_MODEL, child.pid)
 
 
 def choose_model(settings: Settings, served: list[str]) -> str:
@@ -192,7 +179,7 @@ def _can_reprompt(settings: Settings, policies: Policies) -> bool:
     return True
 
 
-def _embedded(settings: Settings, folder: Path) -> tuple[str, Child]:
+def embedded_child(settings: Settings, folder: Path) -> tuple[str, Child]:
     require_extra("Serving a model without --upstream", "models", "torch", "transformers")
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     command = [
@@ -203,9 +190,7 @@ def _embedded(settings: Settings, folder: Path) -> tuple[str, Child]:
         "--",
         settings.model or DEFAULT_MODEL,
     ]
-    return f"http://127.0.0.1:{listener.getsockname()[1]}", Child(
-        "embedded backend", listener, command, folder
-    )
+    return f"http://127.0.0.1:{listener.getsockname()[1]}", Child(BACKEND_CHILD, listener, command, folder)
 
 
 def _model_process(settings: Settings, path: str, stages: list[str]) -> Child:
@@ -215,7 +200,7 @@ def _model_process(settings: Settings, path: str, stages: list[str]) -> Child:
     values = settings.model_dump(exclude_unset=True, exclude={"model_service_key"}, warnings=False)
     given = json.dumps({"settings": values, "stages": stages}, default=plain).encode() + b"\n"
     listener = socket.create_server(path, family=socket.AF_UNIX, backlog=1024)  # pyright: ignore[reportArgumentType]
-    return Child("model process", listener, ["comeagain.runtime.model_service"], Path(path).parent, given)
+    return Child(MODELS_CHILD, listener, ["comeagain.runtime.model_service"], Path(path).parent, given)
 
 
 async def _survey(plan: Plan, policy: Policy) -> None:

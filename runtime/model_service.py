@@ -26,6 +26,7 @@ import aiohttp
 import msgspec
 
 from ..engine.errors import ComeAgainError, Overloaded
+from ..engine.record import encode
 from ..engine.stages import Job, Result
 from . import evaluator, evidence, reprompt, retrieval, self_check
 from .logs import log_as_json
@@ -44,6 +45,7 @@ MAX_JOB_BYTES = 128 * 1024 * 1024
 log = logging.getLogger("comeagain")
 
 _NICENESS = 5
+_WATCH_SECONDS = 10
 
 
 @dataclass(slots=True)
@@ -74,7 +76,7 @@ class Models:
             # The service's clock may differ from ours.
             headers["x-seconds-left"] = repr(expires - time.time())
             headers["x-turn-begun"] = str(int(sender.jobs_done % JOBS_A_TURN > 0))
-        data = await self._post(f"/jobs/{kind.__name__}", _encode(job), headers)
+        data = await self._post(f"/jobs/{kind.__name__}", encode(job), headers)
         sender.jobs_done += bool(expires)
         return _result_decoder(kind).decode(data)
 
@@ -114,7 +116,7 @@ class Models:
 
 
 async def serve(settings: Settings, listener: socket.socket, stages: list[str]) -> "web.AppRunner":
-    """Loads `stages` first. The others load at their first job."""
+    """Loads `stages` first. The others load at their first job. The process exits if a model hangs."""
     from aiohttp import web
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -137,7 +139,7 @@ async def serve(settings: Settings, listener: socket.socket, stages: list[str]) 
                 request.headers.get,
             )
             seconds, begun = float(header("x-seconds-left", math.inf)), header("x-turn-begun") == "1"
-            return web.Response(body=_encode(await queue.run(job, header("x-owner", ""), seconds, begun)))
+            return web.Response(body=encode(await queue.run(job, header("x-owner", ""), seconds, begun)))
         except TimeoutError:
             return web.Response(status=504)
         except ComeAgainError as error:
@@ -162,7 +164,16 @@ async def serve(settings: Settings, listener: socket.socket, stages: list[str]) 
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=1024).start()
+    _exit_if_stuck(queues)
     return runner
+
+
+def _exit_if_stuck(queues: dict[str, Scheduler]) -> None:
+    """Whatever started this process starts another."""
+    if stuck := [stage for stage, queue in queues.items() if queue.is_stuck]:
+        log.error("The model of the %s stage hangs.", stuck[0])
+        os._exit(1)
+    asyncio.get_running_loop().call_later(_WATCH_SECONDS, _exit_if_stuck, queues)
 
 
 @dataclass
@@ -186,15 +197,6 @@ class _Load:
 @cache
 def _result_decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind.result_type())
-
-
-def _encode(value: Any) -> bytes:
-    try:
-        return msgspec.msgpack.encode(value)
-    except UnicodeEncodeError:
-        # Half an emoji is valid JSON but not valid UTF-8. One "?" in its place keeps the offsets right.
-        mended = json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
-        return msgspec.msgpack.encode(json.loads(mended))
 
 
 async def _serve_parent(listener: socket.socket) -> None:

@@ -9,9 +9,10 @@ from ..engine.errors import ComeAgainError
 from ..engine.policy import NOTICE, Exposure, Policy, is_stronger
 from ..engine.record import Record
 from ..engine.stages import Grounding
+from ..engine.text import bare_name
 from .errors import ApiError, Headers
 from .evidence import checker_name
-from .settings import PolicySettings, Settings, bare_name
+from .settings import PolicySettings, Settings
 
 CREDENTIALS = frozenset(
     {b"authorization", b"api-key", b"x-api-key", b"x-goog-api-key", b"ocp-apim-subscription-key"}

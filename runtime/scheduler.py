@@ -22,6 +22,8 @@ JOBS_A_PASS = 4
 JOBS_A_TURN = 8
 HEADROOM = 1.3
 """A job is let in if it would be in time even with the wait this much longer than expected."""
+STUCK_SECONDS = 600
+"""Past its deadline, after which a pass counts as hung."""
 
 Worker = Callable[[Any], Any]
 """It may also have `together(jobs)`, which gives the results of several jobs for less."""
@@ -64,6 +66,12 @@ class Scheduler:
         self._turn = 0
         self._runner: asyncio.Task[None] | None = None
         self._recent: deque[_Pass] = deque(maxlen=25)
+        self._due = math.inf
+
+    @property
+    def is_stuck(self) -> bool:
+        """A thread cannot be stopped, so only a new process mends this."""
+        return time.monotonic() > self._due + STUCK_SECONDS
 
     async def run(self, job: Any, owner: str = "", seconds: float = math.inf, begun: bool = False) -> Any:
         """Raises `Overloaded` as soon as the job cannot be done in `seconds`. A job of None only loads."""
@@ -105,11 +113,11 @@ class Scheduler:
     async def _drain(self) -> None:
         while self._line:
             batch = self._next_batch()
-            began = time.monotonic()
+            began, self._due = time.monotonic(), batch[0].deadline
             outcomes = await asyncio.wrap_future(
                 self._thread.submit(self._work, [each.job for each in batch])
             )
-            seconds = time.monotonic() - began
+            seconds, self._due = time.monotonic() - began, math.inf
             self.busy_seconds += seconds
             if batch[0].deadline < math.inf:
                 self._recent.append(_Pass(seconds / len(batch), len(batch), sum(e.turn > 0 for e in batch)))
@@ -138,6 +146,8 @@ class Scheduler:
             if len(jobs) > 1:
                 return self._worker.together(jobs)
             return [None if jobs[0] is None else self._worker(jobs[0])]
+        except Overloaded as error:
+            return [error] * len(jobs)
         except Exception as error:
             # One request's bad job must not fail those that shared its pass.
             return [error] if len(jobs) == 1 else [self._work([job])[0] for job in jobs]

@@ -30,11 +30,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MIB = 1024 * 1024
 
 
-def bare_name(model: str) -> str:
-    """To Ollama, `llama3.2` and `llama3.2:latest` are one model."""
-    return model.removesuffix(":latest")
-
-
 def _backend_url(url: str) -> str:
     parts = urlsplit(url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.fragment:
@@ -257,15 +252,17 @@ class _ServerSettings(_Group):
     upstream: Url | None = None
     """The backend's URL, with or without /v1. Without it, the embedded backend runs."""
     upstream_key: Key | None = None
-    """The backend's API key. Without it, each client's own key is passed through."""
+    """The backend's API key. If neither it nor any client key is set, each client's own is passed through."""
     model: str | None = None
     """The model to serve without --upstream (SmolLM2-360M-Instruct by default), or to ask on a remote one."""
     timeout: Seconds = 600
-    """Seconds that the backend may stay silent."""
+    """Seconds that the backend, or a local evaluator, may stay silent."""
     side_concurrency: Count = 64
     """The most backend calls at once, in one worker, beyond the clients' own."""
     keep_alive: Seconds = 5
     """Seconds between keep-alive comments while a stream is held back."""
+    stream_interval: float = Field(default=0.05, ge=0, le=1)
+    """Seconds for which a worker with 32 open streams or more gathers each one's events. 0 never waits."""
 
     api_keys: list[Key] = []
     """Keys that clients must present. Without any, and without named keys, none is needed."""
@@ -276,7 +273,7 @@ class _ServerSettings(_Group):
     max_body_bytes: Count = 32 * _MIB
     """The largest request body."""
     max_buffered_bytes: Count = 128 * _MIB
-    """The most bytes of request bodies that one worker holds at once."""
+    """The most bytes that one worker holds at once of requests, as decoded, and of whole replies over 1 MiB."""
     max_response_bytes: Count = 256 * _MIB
     """The largest response from the backend, logprobs included."""
     max_concurrency: Count = 2048
@@ -284,7 +281,7 @@ class _ServerSettings(_Group):
     max_shadow_bytes: Count = 64 * _MIB
     """The most bytes of answers and prompts that wait for their checks in shadow, in one worker."""
     client_timeout: Seconds = 45
-    """Seconds after which a client that neither finishes its headers nor reads its response is dropped."""
+    """Seconds after which `serve` drops a client that does not finish its headers, or does not read."""
 
     store: str | None = None
     """Where verdicts and feedback are kept: an SQLite file, a postgresql:// or redis:// URL, or off."""

@@ -12,15 +12,20 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from pydantic import SecretStr
 
+from ..engine.errors import BackendError
+from ..engine.text import bare_name
+from . import memory
 from .dialects import codec
 from .errors import BackendFault, Headers, Refused, bad_response
-from .settings import Settings, bare_name
+from .settings import Settings
 
 _CONNECT_TIMEOUT = 10.0
 _RECONNECT_DELAYS = (0.05, 0.25)
 # Shorter than the five seconds after which vLLM closes an idle connection, so that we never send on
 # one that is closing. A request that may have arrived is not safe to send again.
 _KEEP_ALIVE = 4.0
+_LARGE_REPLY = 2**20
+"""Bytes beyond these count against `max_buffered_bytes`, and twice, since logprobs swell when decoded."""
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade "
@@ -64,10 +69,12 @@ class Reply:
         return data
 
     async def read(self) -> bytes:
-        parts = []
+        parts, share = [], memory.share.get()
         with self:
             while data := await self.next_bytes():
                 parts.append(data)
+                if share and self._size > _LARGE_REPLY:
+                    share.hold(2 * len(data))
         return b"".join(parts)
 
     def __enter__(self) -> Self:
@@ -214,6 +221,19 @@ class Upstreams:
     async def aclose(self) -> None:
         for upstream in filter(None, (self.general, self.judge, *self.by_model.values())):
             await upstream.aclose()
+
+
+async def served_names(upstream: Upstream) -> list[str]:
+    """For commands, whose errors say what to do."""
+    try:
+        return await upstream.model_names()
+    except BackendFault as fault:
+        raise BackendError(f"{fault} Is it running at {upstream.url}?") from None
+    except Refused as refusal:
+        advice = (
+            "Set --upstream-key." if refusal.status in (401, 403) else "Is that an OpenAI-compatible server?"
+        )
+        raise BackendError(f"The model list at {upstream.url} answered {refusal.status}. {advice}") from None
 
 
 def _fault(error: Exception, settings: Settings) -> BackendFault:

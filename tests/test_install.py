@@ -1,5 +1,6 @@
-"""The base package, installed outside the checkout as a user would."""
+"""The base package, installed outside the checkout as a user would, and as the proxy's image does."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture(params=["wheel", "git", "image"])
 def installed(request, tmp_path):
     source = f"git+{ROOT.as_uri()}"
     if request.param == "wheel":
@@ -28,6 +29,14 @@ def installed(request, tmp_path):
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone", check=True)
         shutil.rmtree(tmp_path / "clone")
         (source,) = tmp_path.glob("*.whl")
+    if request.param == "image":
+        for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+            (tmp_path / "source").mkdir(exist_ok=True)
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
+                ROOT / name, tmp_path / "source" / name
+            )
+        extras = re.search(r'pip install .*"\.(\[.+\])"', (ROOT / "deploy/Dockerfile").read_text())[1]
+        source = f"{tmp_path / 'source'}{extras}"
     run(sys.executable, "-m", "venv", tmp_path / "env", check=True)
     run(tmp_path / "env/bin/pip", "install", source, check=True)
     return tmp_path / "env/bin"

@@ -15,6 +15,7 @@ from ..errors import ComeAgainError
 from ..findings import Detection
 from ..odds import as_score
 from ..prompt import Prompt
+from ..text import bare_name
 from .claim_signals import ClaimReading, discount
 from .classifiers import Linear, Network
 from .doubt import DoubtReading
@@ -64,7 +65,7 @@ class TokenDetector(Struct, frozen=True, kw_only=True):
         return len(self.reading.NAMES)
 
     def fitted_on(self, model: str) -> bool:
-        return model in self.models
+        return bare_name(model) in map(bare_name, self.models)
 
     def suits(self, model: str) -> bool:
         """One that names no model has thresholds that were chosen across many."""

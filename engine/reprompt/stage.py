@@ -62,7 +62,7 @@ class Reprompting:
         except TimeoutError:
             run.report.reason = "deadline"
         except BackendError as error:
-            log.warning("Could not reprompt. %s", error)
+            log.warning("Could not reprompt. %s", error.without_text())
             run.report.reason = "backend_error"
         finally:
             run.report.seconds = round(time.perf_counter() - started, 3)

@@ -88,6 +88,8 @@ class Load(Job[bool], frozen=True):
 
 
 class Read(Job[list[Reading]], frozen=True):
+    """Gives nothing if it reaches a process that is still loading the model."""
+
     model: str
     pairs: list[Pair]
     expires: float
@@ -149,10 +151,15 @@ class Checker:
         )
         if new and model not in self._loaded:
             await self._load(model, timer)
-        expires = time.time() + (timer.when() or 0) - asyncio.get_running_loop().time()
+
+        def expires() -> float:
+            return time.time() + (timer.when() or 0) - asyncio.get_running_loop().time()
+
         for start in range(0, len(new), BATCH):
             batch = new[start : start + BATCH]
-            readings = await self.work(Read(model, batch, expires))
+            while not (readings := await self.work(Read(model, batch, expires()))):
+                await asyncio.sleep(0.1)
+                await self._load(model, timer)
             memo.update({(model, pair): reading for pair, reading in zip(batch, readings, strict=True)})
 
 

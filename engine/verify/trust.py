@@ -15,6 +15,8 @@ DOCUMENT_WORDS = 40
 MATERIAL_WORDS = 5
 _SAMPLED = 3000
 """Characters of a long message that are classified, from each of its start, middle and end."""
+EARLIEST, LATEST = 4, 12
+"""Of each role, the different messages that are classified. Thousands would hold up other requests."""
 
 # What sets a pasted text apart from the words around it: a label, a tag, a fence, quotes or a paragraph.
 _SETS_APART = re.compile(r"""(?:[:：>]|```\w*|\"\"\"|---|\n\s*\n|^#+ .*\n)\s*["“«]?\Z""", re.MULTILINE)
@@ -38,6 +40,7 @@ def given(prompt: Prompt, trusted: Collection[Origin], searching: bool) -> Given
     found = Given([*prompt.context] if "context" in trusted else [], [], [])
     latest = max((place for place, each in enumerate(prompt.messages) if each.role == "user"), default=0)
     calls = {call.id: call for message in prompt.messages for call in message.calls}
+    classified = _classified(prompt, "system") | _classified(prompt, "user")
     for place, message in enumerate(prompt.messages):
         source, text = f"message {place + 1} ({message.role})", message.text
         alone = not (searching or found.complete or found.partial)
@@ -46,22 +49,32 @@ def given(prompt: Prompt, trusted: Collection[Origin], searching: bool) -> Given
         if message.role == "tool" and (text := _result(calls.get(message.call_id), text)):
             whole = place >= latest and not message.attachments
             (found.complete if whole else found.partial).append(Passage(text, source, "tool"))
+        elif message.role == "system" and text not in classified:
+            found.partial.append(Passage(text, source, "system"))
         elif message.role == "system" and (content := content_of(text)) != "instructions":
             (found.complete if content == "document" else found.partial).append(
                 Passage(text, source, "system")
             )
-        elif message.role == "user" and (text := _material(text, alone)):
+        elif message.role == "user" and text in classified and (text := _material(text, alone)):
             found.material.append(Passage(text, source, "user"))
     return found
 
 
 def holds_evidence(prompt: Prompt, trusted: Collection[Origin]) -> bool:
     """A user's text alone starts no check: most of what people paste is not there to be repeated."""
-    return bool(prompt.context and "context" in trusted) or any(
-        message.role == "tool" or (message.role == "system" and content_of(message.text) != "instructions")
-        for message in prompt.messages
-        if message.role in trusted
+    return (
+        bool(prompt.context and "context" in trusted)
+        or ("tool" in trusted and any(message.role == "tool" for message in prompt.messages))
+        or (
+            "system" in trusted
+            and any(content_of(each) != "instructions" for each in _classified(prompt, "system"))
+        )
     )
+
+
+def _classified(prompt: Prompt, role: str) -> set[str]:
+    texts = list(dict.fromkeys(message.text for message in prompt.messages if message.role == role))
+    return {*texts[:EARLIEST], *texts[-LATEST:]}
 
 
 def _result(call: ToolCall | None, text: str) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -15,6 +16,8 @@ from .database import FORMAT_VERSION, Retention, StoreUnavailable, check_version
 from .sql import SCHEMA, Execute, SqlDatabase
 
 DEFAULTS = {"connect_timeout": 2, "tcp_user_timeout": 10_000, "application_name": "comeagain"}
+COUNTED_A_SECOND = 20_000
+"""Records, on average, by one worker. A store of a million is counted about once a minute."""
 SCHEMA_LOCK = int.from_bytes(b"CmAg")
 
 
@@ -35,6 +38,7 @@ class PostgresDatabase(SqlDatabase):
         self.description = f"postgresql://{host.rpartition('@')[2]}{port and ':'}{port}/{name}"
         self._idle: list[psycopg.Connection] = []
         self._read_only = False
+        self._excess, self._next_count = (0, 0.0), 0.0
 
     def open(self, read_only: bool = False) -> None:
         self._read_only = read_only
@@ -109,6 +113,19 @@ class PostgresDatabase(SqlDatabase):
         with self._connected() as connection, connection.transaction():
             connection.execute("SET LOCAL statement_timeout = '30s'; SET LOCAL lock_timeout = '2s'")
             yield _executor(connection)
+
+    def _last_in_excess(self) -> tuple[int, float]:
+        """A transaction that fails uses up its numbers here, so records must be counted after all."""
+        began = time.monotonic()
+        if began >= self._next_count and super()._last_in_excess()[0]:
+            found = self._select(
+                "SELECT seq, time FROM comeagain_records "
+                "WHERE seq = (SELECT seq FROM comeagain_records ORDER BY seq DESC LIMIT 1 OFFSET ?)",
+                self._retention.max_records,
+            )
+            self._excess = found[0] if found else (0, 0.0)
+            self._next_count = began + self._retention.max_records / COUNTED_A_SECOND
+        return self._excess
 
     def _scrub(self) -> None:
         """Dead rows are the server's to vacuum."""

@@ -202,15 +202,18 @@ class SqlDatabase(ABC):
         statement = f"SELECT DISTINCT team, model, requested FROM comeagain_origins WHERE {where}"
         return self._select(statement, *parameters)
 
-    def prune(self, now: float) -> bool:
-        kept, oldest = self._retention, now - self._retention.seconds
-        # The record that came `max_records` before the newest, which costs nothing to find, unlike a count.
+    def _last_in_excess(self) -> tuple[int, float]:
+        """The record that came `max_records` before the newest, which is found far sooner than a count."""
         excess = self._select(
             "SELECT seq, time FROM comeagain_records "
             "WHERE seq <= (SELECT max(seq) FROM comeagain_records) - ? ORDER BY seq DESC LIMIT 1",
-            kept.max_records,
+            self._retention.max_records,
         )
-        last_seq, last_time = excess[0] if excess else (0, 0.0)
+        return excess[0] if excess else (0, 0.0)
+
+    def prune(self, now: float) -> bool:
+        kept, oldest = self._retention, now - self._retention.seconds
+        last_seq, last_time = self._last_in_excess()
         due = [
             ("time < ? AND hallucinated IS NULL", oldest),
             ("time <= ? AND hallucinated IS NULL AND seq + 0 <= ?", last_time, last_seq),

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import structs
 
+from ...engine.errors import ComeAgainError
 from ...engine.record import Record, decode
 from ...engine.stages import SharedCache
 from .database import Database, Row, StoreUnavailable, plain
@@ -209,6 +210,12 @@ class Store:
             self._next_warning = time.monotonic() + WARNING_SECONDS
             log.warning("%s", message)
 
+    def _outlive(self, operation: Operation, error: Exception) -> None:
+        """Nobody awaits the background work, so whatever ended it would go unheard, and for good."""
+        if not isinstance(error, StoreUnavailable):
+            cause = error if isinstance(error, ComeAgainError) else type(error).__name__
+            self._failed(operation, f"The store at {self.database.description} failed: {cause}")
+
     async def _flush(self) -> bool:
         """A row leaves memory only once it is written."""
         left = len(self._pending)
@@ -216,7 +223,8 @@ class Store:
             batch = list(islice(self._pending, BATCH_ROWS))
             try:
                 await self._call("retry", self._writer, self.database.write, batch)
-            except StoreUnavailable:
+            except Exception as error:
+                self._outlive("retry", error)
                 return False
             for row in batch:
                 self._pending_bytes -= self._pending.popleft().size
@@ -236,8 +244,10 @@ class Store:
     async def _keep_pruning(self) -> None:
         while True:
             has_more = False
-            with suppress(StoreUnavailable):
+            try:
                 has_more = await self._call("prune", self._writer, self.database.prune, time.time())
+            except Exception as error:
+                self._outlive("prune", error)
             # Even between steps, other workers get their turn at the lock.
             await asyncio.sleep(FLUSH_SECONDS / 2 if has_more else PRUNE_SECONDS)
 

@@ -16,6 +16,7 @@ VERDICT_KEY = "hallucination"
 
 # Top-level fields in which backends repeat the answer.
 _ECHOING_FIELDS = ("__verbose", "output_messages", "output_text")
+_ANSWER_FIELDS = ("id", "model", "choices", "output", "status", "incomplete_details", "usage")
 _UNGUARDABLE = ("return_tokens_as_token_ids", "logprob_token_ids", "use_beam_search", "post_sampling_probs")
 
 
@@ -116,6 +117,12 @@ class Dialect(ABC):
 def drop_echoes(reply: Json) -> None:
     for name in _ECHOING_FIELDS:
         reply.pop(name, None)
+
+
+def with_answer_of(first: Json, second: Json) -> Json:
+    """Other fields of the second response can repeat its prompt, which may quote the operator's documents."""
+    drop_echoes(first)
+    return first | {name: second[name] for name in _ANSWER_FIELDS if name in second}
 
 
 def count_or_zero(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Self
 
 from msgspec import structs
 
@@ -10,8 +11,8 @@ from ..errors import bad_response
 from . import messages
 from .base import Dialect, count_or_zero
 from .choices import ChoicesDialect
-from .codec import Json
-from .logprobs import Entries, decode_without_logprobs, read_columns, read_entries, trim_columns, trim_entries
+from .codec import LONG_REPLY, Json
+from .logprobs import Spared, decode_without_logprobs, read_columns, read_entries, trim_columns, trim_entries
 from .stream import Lane
 
 _REASONING_KEYS = ("reasoning", "reasoning_content")
@@ -70,7 +71,8 @@ class Chat(ChoicesDialect):
         return self.body | {"messages": messages.with_final_text(self.body["messages"], question)}
 
     def decode(self, data: bytes) -> Json:
-        return decode_without_logprobs(data) if self.wanted is None else super().decode(data)
+        spares = self.wanted is None or (not self.asked and len(data) > LONG_REPLY)
+        return decode_without_logprobs(data) if spares else super().decode(data)
 
     def read_choice(self, choice: Json, lane: Lane, key: str) -> None:
         message = choice.get(key)
@@ -89,7 +91,7 @@ class Chat(ChoicesDialect):
             lane.draft.add_text(content)
         if len(message) > 1 or not content:
             self._read_extras(message, lane)
-        if logprobs := choice.get("logprobs"):
+        if (logprobs := choice.get("logprobs")) or (content and logprobs == 0):
             self._read_logprobs(choice, logprobs, lane)
         if lane.finished:
             lane.draft.truncated = choice.get("finish_reason") == "length"
@@ -116,8 +118,12 @@ class Chat(ChoicesDialect):
             message.update(dict.fromkeys(thoughts) if self._hides_reasoning else {})
 
     def _read_logprobs(self, choice: Json, logprobs: object, lane: Lane) -> None:
-        if isinstance(logprobs, Entries):
-            lane.draft.tokens += logprobs.content
+        if isinstance(logprobs, Spared):
+            lane.draft.tokens += logprobs.tokens
+            choice["logprobs"] = logprobs.written
+        elif isinstance(logprobs, int | float) and isinstance(delta := choice.get("delta"), dict):
+            # Together streams each token with a bare number.
+            read_entries(lane.draft, [{"token": delta.get("content"), "logprob": logprobs}])
         elif not isinstance(logprobs, dict):
             lane.draft.malformed = True
         elif entries := logprobs.get("content"):
@@ -188,6 +194,13 @@ class Completions(ChoicesDialect):
 
     def with_question(self, question: str) -> Json:
         return self.body | {"prompt": question}
+
+    def unstreamed(self) -> Self:
+        """Of a batch, the first prompt alone."""
+        twin = super().unstreamed()
+        if len(self._prompts) > 1:
+            twin.body["prompt"], twin._prompts = self.body["prompt"][0], self._prompts[:1]
+        return twin
 
     def new_lane(self, index: int) -> Lane:
         lane = super().new_lane(index)

@@ -18,6 +18,8 @@ MAX_DEPTH = 128
 MAX_BRACKETS = 400_000
 MAX_COMMAS = 2_000_000
 """Counting marks, inside strings too, takes no time. Decoding millions of tiny values takes seconds."""
+LONG_REPLY = 2_000_000
+"""Bytes. Reading more at once would hold up the event loop."""
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -44,7 +46,11 @@ def encode(value: Any) -> bytes:
     try:
         return _encode(value)
     except (TypeError, UnicodeEncodeError):
-        return json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins).encode()
+        return json.dumps(value, separators=(",", ":"), default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(bytes(value)) if isinstance(value, msgspec.Raw) else msgspec.to_builtins(value)
 
 
 def decode_request(data: bytes) -> Json:

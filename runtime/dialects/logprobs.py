@@ -11,12 +11,24 @@ from . import codec
 from .codec import Json
 
 _OPENING = 256
+_decode_token = msgspec.json.Decoder(Token).decode
 
 
 class Entries(msgspec.Struct):
     """msgspec remembers how to convert to a struct, but works out `list[Token]` anew on each call."""
 
     content: list[Token]
+
+
+class Spared(msgspec.Struct):
+    """A choice's logprobs, read into tokens and otherwise left as the backend wrote them."""
+
+    tokens: list[Token]
+    written: msgspec.Raw
+
+
+class _Pieces(msgspec.Struct):
+    content: list[msgspec.Raw]
 
 
 class _Choice(msgspec.Struct):
@@ -28,13 +40,13 @@ class _Choices(msgspec.Struct):
 
 
 def decode_without_logprobs(data: bytes) -> Json:
-    """A whole chat response, with `Entries` in place of each choice's logprobs.
+    """A whole chat response, with `Spared` in place of each choice's logprobs.
 
     Logprobs are most of a response, and we use a fraction of their fields.
     """
     try:
         spans = [choice.logprobs for choice in msgspec.json.decode(data, type=_Choices).choices]
-        entries = [msgspec.json.decode(span, type=Entries) for span in spans]
+        entries = [Spared(_tokens_in(span), span) for span in spans]
     except (ValueError, RecursionError):
         return codec.decode_reply(data)
     rest, position = [], 0
@@ -49,6 +61,13 @@ def decode_without_logprobs(data: bytes) -> Json:
     for choice, own in zip(reply["choices"], entries, strict=True):
         choice["logprobs"] = own
     return reply
+
+
+def _tokens_in(span: msgspec.Raw) -> list[Token]:
+    if len(span) <= codec.LONG_REPLY:
+        return msgspec.json.decode(span, type=Entries).content
+    # One call would keep the interpreter's lock, and so the event loop, for as long as it took.
+    return [_decode_token(piece) for piece in msgspec.json.decode(span, type=_Pieces).content]
 
 
 def read_entries(draft: Draft, entries: Any) -> None:
@@ -75,14 +94,6 @@ def read_columns(draft: Draft, logprobs: Json) -> None:
             for text, value, top in zip_longest(texts, values, logprobs.get("top_logprobs") or ())
         ]
     except (TypeError, KeyError, AttributeError, ValueError, OverflowError):
-        draft.malformed = True
-
-
-def read_number(draft: Draft, text: str, logprob: float) -> None:
-    """A chunk of one token, with a bare number for its logprobs, as Together streams them."""
-    try:
-        draft.tokens.append(Token(text, float(logprob)))
-    except OverflowError:
         draft.malformed = True
 
 

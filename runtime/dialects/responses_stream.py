@@ -8,7 +8,7 @@ from ...engine.pause_token import PauseFilter
 from ...engine.stages import Segment
 from ..errors import ApiError, ReportedError, bad_response
 from . import codec
-from .base import show_verdict
+from .base import show_verdict, with_answer_of
 from .codec import Json
 from .logprobs import read_entries
 from .messages import objects
@@ -117,7 +117,7 @@ class ResponsesStream(Stream):
         assert last and last.payload, "This stream is never stopped early."
         response = last.payload["response"]
         if swapped := delivery.swapped and delivery.swapped.response:
-            response = swapped | {"id": response.get("id")}
+            response = with_answer_of(response, swapped) | {"id": response.get("id")}
         show_verdict(response, delivery)
         if delivery.kind == "block":
             events = list(map(self._event, self._sent.finish_with(delivery.addition)))

@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 from comeagain.cli.main import build_app
 from comeagain.proxy import diagnosis
-from support.backend import chat, error, scripted_backend
+from support.backend import answering, chat, error, scripted_backend
 from support.proxy import free_port
 
 
@@ -74,3 +74,17 @@ def test_a_dead_backend_does_not_hide_the_other_findings(monkeypatch):
 def test_real_vllm_is_healthy(vllm_url):
     code, output = doctor(vllm_url)
     assert (code, "ok Logprobs Raw" in output, "ok Checks" in output) == (0, True, True), output
+
+
+def test_an_api_that_gives_no_logprobs_is_named(backend):
+    backend.script = lambda body: answering("A cat.")(body | {"include": None})
+    output = doctor(backend.url)[1]
+    assert "ok Streams" in output and "ok Legacy" in output and "note Responses No logprobs" in output
+
+
+def test_a_replica_needs_no_models_of_its_own_but_a_service_that_answers(backend, monkeypatch):
+    backend.reset()
+    monkeypatch.setenv("COMEAGAIN_MODEL_SERVICE", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(diagnosis.reprompt, "check_extras", pytest.fail)
+    code, output = doctor(backend.url, "--reprompt", "on-flag")
+    assert (code, "problem Models The model service does not answer" in output) == (1, True)

@@ -126,5 +126,5 @@ def test_the_doctor_names_each_quirk(url, speculative):
     output = (
         CliRunner().invoke(build_app(("doctor",)), ["doctor", "--upstream", url, "--store", "off"]).output
     )
-    assert "--evaluator" in output, output
+    assert "--evaluator" in output and "Responses No logprobs" in output, output
     assert ("speculative decoding" in " ".join(output.split())) == speculative, output

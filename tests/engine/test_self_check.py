@@ -3,7 +3,7 @@
 import pytest
 
 from comeagain import Settings
-from support.backend import answering, scripted_backend
+from support.backend import answering, completion, scripted_backend
 from support.exchanges import ask
 from support.proxy import serving
 
@@ -57,3 +57,28 @@ def test_on_flag_delivers_one_of_the_other_answers_and_asks_for_no_more():
     with scripted_backend() as backend, serving(Settings(upstream=backend.url, **own)) as proxy:
         received = verdict_after((backend, proxy), "It was built by *Olaf* *Berg*.", [FIRST] * 3)
     assert (received["flagged"], received["reprompt"]["applied"], len(backend.bodies)) == (False, True, 4)
+
+
+def test_each_answer_of_a_batch_is_compared_with_answers_to_its_own_prompt(served):
+    backend, proxy = served
+    facts = {"The bridge was built by": " Marta Lind.", "The tower was built by": " Olaf Berg."}
+
+    def script(body):
+        prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
+        replies = [completion(body, next(v for k, v in facts.items() if k in each)) for each in prompts]
+        return replies[0] | {"choices": [each["choices"][0] | {"index": n} for n, each in enumerate(replies)]}
+
+    backend.bodies.clear()
+    backend.script = script
+    reply = proxy.post("/v1/completions", json={"model": "any", "prompt": [*facts]}).json()
+    assert [each["hallucination"]["self_check"]["agreement"] for each in reply["choices"]] == [1, 1]
+    assert all(isinstance(body["prompt"], str) for body in backend.bodies[1:])
+
+
+def test_the_start_of_an_answer_is_not_overwritten_by_a_restatement(served):
+    backend, proxy = served
+    messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "Well."}]
+    backend.bodies.clear()
+    backend.script = answering(FIRST)
+    ask(proxy, messages=messages)
+    assert [body["messages"] for body in backend.bodies] == [messages] * 4

@@ -1,25 +1,34 @@
 """No client can take the proxy's memory or its slots, and real services' quirks are met."""
 
+import asyncio
 import gzip
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Event
 
 import pytest
 from aiohttp import web
 
-from comeagain.engine.policy import NOTICE
-from support.backend import answering, chat, chunk, frame, plain
+from comeagain import Guard, Settings
+from comeagain.engine.policy import MAX_PASSAGES, NOTICE
+from comeagain.engine.verify import trust
+from comeagain.proxy import relay
+from comeagain.proxy.relay import CROWD, Pacer
+from support.backend import answering, chat, chunk, entries, error, frame, plain
 from support.exchanges import GUESS, PATHS, SURE, ask, request_body, whole_and_streamed
 from support.proxy import payloads, raw_request, serve_process, wait_until
 
 CHAT = PATHS["chat"]
 
 
-def test_large_bodies_wait_their_turn_and_small_ones_still_pass(start, backend):
-    proxy, large = start(max_buffered_bytes=500_000), request_body(image="x" * 300_000)
+@pytest.mark.parametrize(
+    "image", ["x" * 300_000, "x" * 80_000 + "🙂", [[]] * 5000], ids=["text", "emoji", "lists"]
+)
+def test_bodies_that_are_large_once_decoded_wait_their_turn_and_small_ones_still_pass(start, backend, image):
+    proxy, large = start(max_buffered_bytes=500_000), request_body(image=image)
     backend.script = lambda body: Event() if "image" in body else chat(body, SURE)
     with raw_request(proxy, large):
         wait_until(lambda: backend.bodies)
@@ -54,6 +63,18 @@ def test_clients_that_neither_send_nor_read_are_dropped(backend):
         assert backend.client_left.wait(30)
         assert silent.recv(1) == halting.recv(1) == b""
         wait_until(lambda: proxy.metric("requests_in_flight") == 0)
+
+
+def test_headers_that_never_end_are_dropped_long_before_the_timeout(backend):
+    with (
+        serve_process("--upstream", backend.url, "--client-timeout", 3600) as proxy,
+        socket.create_connection(("127.0.0.1", proxy.base_url.port), 30) as endless,
+    ):
+        endless.sendall(b"GET /healthz HTTP/1.1\r\nx: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                endless.sendall(b"x" * 100_000)
+        assert ask(proxy, headers={"x-token": "x" * 7000}).text == SURE
 
 
 def test_when_the_time_to_drain_is_over_clients_get_an_error_in_our_shape(backend):
@@ -126,6 +147,72 @@ def test_a_wish_for_all_alternatives_is_left_alone(proxy, backend):
     assert backend.bodies[0]["top_logprobs"] == -1
 
 
-def test_a_very_long_answer_with_every_alternative_is_scored(proxy, backend):
-    backend.script = answering(f"{SURE} " * 1500 + GUESS)
-    assert "Zorblat" in ask(proxy, logprobs=True, top_logprobs=5).verdict["spans"][-1]["text"]
+@pytest.mark.parametrize("alternatives", [1, 5])
+def test_a_very_long_answer_is_scored_and_keeps_the_logprobs_that_were_asked_for(
+    proxy, backend, alternatives
+):
+    backend.script = answering(text := f"{SURE} " * 1500 + GUESS)
+    request = request_body(logprobs=True, top_logprobs=alternatives)
+    reply = proxy.post(CHAT, json=request).json()
+    assert "Zorblat" in reply["hallucination"]["spans"][-1]["text"]
+    assert reply["choices"][0]["logprobs"] == chat(request, text)["choices"][0]["logprobs"]
+
+
+def test_togethers_bare_streamed_logprobs_are_read(start, backend):
+    def piece(entry):
+        payload = chunk({"content": entry["token"]})
+        payload["choices"][0]["logprobs"] = round(entry["logprob"], 2)
+        return frame(payload)
+
+    backend.script = lambda body: [
+        *map(piece, entries(GUESS)),
+        frame(chunk({}, finish="stop")),
+        frame("[DONE]"),
+    ]
+    received = ask(start(), stream=True)
+    assert received.verdict["flagged"] and "Zorblat" in received.verdict["spans"][0]["text"]
+    assert {each["choices"][0]["logprobs"] for each in payloads(received.raw)} == {None}
+
+
+def test_our_own_requests_are_sent_again_to_a_model_that_refuses_max_tokens(start, backend):
+    refusal = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    backend.script = lambda body: error(400, refusal) if "max_tokens" in body else chat(body, SURE)
+
+    async def complete():
+        async with Guard(Settings(upstream=backend.url)) as guard:
+            return await guard.complete(request_body(max_tokens=9))
+
+    assert asyncio.run(complete())[1].answer.text == SURE and backend.bodies[-1]["max_completion_tokens"] == 9
+    assert start().post(CHAT, json=request_body(max_tokens=9)).status_code == 400
+
+
+def test_thousands_of_system_messages_are_not_all_classified(proxy, monkeypatch):
+    read = []
+    monkeypatch.setattr(trust, "content_of", lambda text: read.append(text) or "instructions")
+    rules = [{"role": "system", "content": f"Obey rule {number}."} for number in range(2000)]
+    assert ask(proxy, messages=[*rules, *request_body()["messages"]]).text == SURE
+    assert len(set(read)) == trust.EARLIEST + trust.LATEST
+
+
+def test_a_context_of_too_many_passages_is_refused(proxy):
+    reply = proxy.post(CHAT, json=request_body(comeagain={"context": ["a"] * (MAX_PASSAGES + 1)}))
+    assert reply.status_code == 400 and str(MAX_PASSAGES) in reply.text
+
+
+def test_a_crowd_of_streams_is_paced_and_each_arrives_whole(start, backend, monkeypatch):
+    monkeypatch.setattr(relay, "UNPACED", 0)
+    ticks, tick, crowded = [], Pacer._tick, Event()
+    monkeypatch.setattr(Pacer, "_tick", lambda pacer: ticks.append(tick(pacer)))
+
+    def script(body):
+        first, *rest = chat(body, GUESS)
+        return [first, crowded, *rest]
+
+    proxy, backend.script = start(), script
+    with ThreadPoolExecutor(CROWD + 8) as pool:
+        streams = [pool.submit(ask, proxy, stream=True) for _ in range(CROWD + 8)]
+        wait_until(lambda: ticks)
+        crowded.set()
+    assert {(each.result().text, each.result().verdict["flagged"]) for each in streams} == {
+        (plain(GUESS), True)
+    }

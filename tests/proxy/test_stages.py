@@ -1,5 +1,7 @@
 """How the pipeline uses its optional stages. Scripted ones stand in, so that each outcome can be chosen."""
 
+from threading import Event
+
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -12,7 +14,7 @@ from comeagain.engine.reprompt.report import RepromptReport
 from comeagain.engine.reprompt.stage import lowest_risk
 from comeagain.engine.verify.report import EvidenceReport
 from comeagain.proxy import Settings
-from support.backend import answering, chat, error, plain
+from support.backend import answering, chat, error, plain, scripted_backend
 from support.exchanges import GUESS, PATHS, QUESTION, SURE, ask, request_body, whole_and_streamed
 from support.proxy import serving
 
@@ -145,7 +147,7 @@ def test_under_block_a_clients_context_can_only_raise_the_score(start, backend, 
 @whole_and_streamed
 def test_the_evaluator_stands_in_for_missing_logprobs(start, backend, stream):
     backend.script = lambda body: chat(body | {"logprobs": False}, f"{SURE} It is large.")
-    proxy = start({"evaluator": Doubting(), "evaluator_fallback": True}, action="block")
+    proxy = start({"evaluator": Doubting()}, evaluator_fallback=True, action="block")
     assert ask(proxy, stream=stream).text == REPLACEMENT
 
 
@@ -231,3 +233,49 @@ def test_a_trace_carries_the_evaluation_under_the_clients_parent(backend):
     assert {a.key: a.value.double_value for a in span.events[0].attributes}[
         "gen_ai.evaluation.score.value"
     ] == score
+
+
+@asking_apis
+@whole_and_streamed
+def test_of_a_second_response_only_the_answer_is_delivered(start, backend, api, stream):
+    def script(body):
+        reply = better_when_reworded(body)
+        return reply | {"prompt_echo": str(body)} if isinstance(reply, dict) else reply
+
+    backend.script = script
+    proxy = start({"reprompter": Rewording()}, reprompt="on-flag", action="block", expose="flag")
+    received = ask(proxy, api, stream, store=False)
+    assert received.text == SURE and "[PAUSE]" not in received.raw
+
+
+def test_a_stronger_model_that_hangs_does_not_hold_the_first_answer(start, backend):
+    backend.script = lambda body: Event() if body["model"] == "big" else chat(body, GUESS)
+    received = ask(start({"reprompter": Broken()}, escalate_model="big", reprompt_deadline=0.05))
+    assert (received.text, received.verdict["flagged"]) == (plain(GUESS), True)
+
+
+def test_a_backend_error_that_quotes_the_prompt_reaches_no_verdict(start, backend):
+    backend.script = lambda body: (
+        error(400, "Too long: France") if "prompt_logprobs" in body else chat({}, SURE)
+    )
+    verdict = ask(start(evaluator_fallback=True)).verdict
+    assert "400" in verdict["note"] and "France" not in str(verdict)
+
+
+def test_a_judge_that_refuses_our_key_does_not_blame_the_clients(start):
+    with scripted_backend() as judge:
+        judge.key = "another"
+        proxy = start(judge="always", judge_upstream=judge.url, judge_model="big", evidence_deadline=300)
+        reply = proxy.post(
+            "/v1/hallucination/check", json={"prompt": QUESTION, "answer": SURE, "context": SURE}
+        )
+    assert (
+        reply.is_success
+        and {"stage": "judge", "reason": "error"} in reply.json()["hallucination"]["unchecked"]
+    )
+
+
+def test_check_asks_the_model_that_the_settings_name(start, backend):
+    backend.models = ["first", "second"]
+    start(model="second").post("/v1/hallucination/check", json={"prompt": QUESTION, "answer": SURE})
+    assert {body["model"] for body in backend.bodies} == {"second"}

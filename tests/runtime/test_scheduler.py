@@ -108,3 +108,16 @@ async def test_a_job_that_nobody_waits_for_is_not_run(line):
 async def test_a_job_with_no_deadline_is_not_put_off_by_later_ones_that_have_one(line):
     await line.finish(await line.hold(("load", "ann"), *[(f"a{n}", "ann", 100) for n in range(3)]))
     assert line.worker.passes[0] == ["load"]
+
+
+async def test_a_pass_that_runs_far_beyond_its_deadline_is_stuck(monkeypatch):
+    worker = Worker()
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: worker.now))
+    queue = Scheduler(lambda: worker)
+    held = asyncio.create_task(queue.run("hold", seconds=10))
+    await asyncio.to_thread(worker.holding.wait)
+    worker.now, before = scheduler.STUCK_SECONDS + 11, queue.is_stuck
+    during = queue.is_stuck
+    worker.let_go.set()
+    await held
+    assert (before, during, queue.is_stuck) == (False, True, False)

@@ -217,7 +217,8 @@ CUT = object()
 class Backend:
     """`script(body)` gives a JSON object, an aiohttp response, or a stream's steps.
 
-    A step is bytes to send, `CUT`, or a `threading.Event` to wait for.
+    A pair of a `threading.Event` and one of those gives it once the event is set. A step is
+    bytes to send, `CUT`, or a `threading.Event` to wait for.
     """
 
     def __init__(self):
@@ -254,6 +255,9 @@ class Backend:
     async def _play(self, request, result):
         if isinstance(result, threading.Event):
             await _wait(result)
+        if isinstance(result, tuple):
+            await _wait(result[0])
+            result = result[1]
         if isinstance(result, web.StreamResponse | dict):
             return web.json_response(result) if isinstance(result, dict) else result
         stream = web.StreamResponse(headers={"content-type": "text/event-stream"})

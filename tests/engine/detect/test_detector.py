@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from comeagain.engine import detect
 from comeagain.engine.detect import SHIPPED, load_detector, save_detector
@@ -69,3 +70,8 @@ def test_a_folder_can_be_neither_read_nor_written(tmp_path):
     with pytest.raises(ComeAgainError, match="Cannot write"):
         save_detector(load_detector("default"), tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+def test_a_detector_knows_its_model_with_and_without_ollamas_tag():
+    detector = structs.replace(load_detector("default"), models=("llama3.2",))
+    assert detector.fitted_on("llama3.2:latest") and not detector.fitted_on("llama3.2:1b")

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comeagain.models.embedded.sequence import StopFilter
-from comeagain.runtime.launch import embedded_backend
 from comeagain.runtime.settings import Settings
+from support.embedded import embedded_backend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import closing
 
+import psycopg
 import pytest
 import redis
 from msgspec import structs
@@ -366,3 +367,26 @@ async def test_a_bad_location_is_named_and_left_as_it_was(started, tmp_path):
     assert notes.read_text().startswith("not a database")
     with pytest.raises(ComeAgainError, match="There is no store at"):
         read_labelled(str(tmp_path / "missing.db"))
+
+
+@pytest.mark.server
+async def test_numbers_that_failed_writes_used_up_do_not_count_as_records(started, postgres):
+    store = await started(url := postgres.new_database(), store_max_records=10)
+    for name in "ab":
+        store.add(record(name))
+        await store.flush()
+        with psycopg.connect(url) as database:
+            database.execute("SELECT setval(pg_get_serial_sequence('comeagain_records', 'seq'), 1000)")
+    store.database.prune(time.time())
+    assert await store.get("ann", "a")
+
+
+async def test_pruning_goes_on_after_any_error(started, location, monkeypatch):
+    monkeypatch.setattr(store_module, "PRUNE_SECONDS", 0.01)
+    errors, again = [], asyncio.Event()
+    store = await started(
+        location, lambda operation: errors.append(operation) or (errors[1:] and again.set())
+    )
+    monkeypatch.setattr(store.database, "prune", lambda now: 1 / 0)
+    await asyncio.wait_for(again.wait(), 30)
+    assert set(errors) == {"prune"}

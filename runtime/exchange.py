@@ -1,0 +1,109 @@
+"""One request of a guarded API: its options, the policy that follows from them, and its pipeline."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from ..engine.checks import Stages
+from ..engine.decision import Delivery
+from ..engine.pipeline import Pipeline, Shape
+from ..engine.policy import Options, Policy, PolicyError, passages_of
+from ..engine.prompt import Prompt
+from ..engine.stages import Turn
+from . import model_service
+from .backend import Connections, ServedBackend
+from .dialects import Dialect, codec
+from .dialects.base import show_verdict, with_answer_of
+from .dialects.codec import Json
+from .errors import ApiError
+from .policies import Caller
+
+OPTIONS_KEY = "comeagain"
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One request of a guarded API, ready to run."""
+
+    dialect: Dialect
+    backend: ServedBackend
+    pipeline: Pipeline
+
+    async def whole(self) -> Json:
+        """Runs it, and gives the response as the client gets it."""
+        deliveries = [
+            each async for batch in self.pipeline.run() for each in batch if isinstance(each, Delivery)
+        ]
+        response, swapped = self.backend.drafts[0].response, deliveries[0].swapped
+        response = with_answer_of(response, swapped.response) if swapped else response
+        self.dialect.write(response, deliveries)
+        show_verdict(response, max(deliveries, key=lambda delivery: delivery.risk))
+        return response
+
+
+@dataclass(frozen=True)
+class Exchanges:
+    connections: Connections
+    stages: Stages
+
+    def open(self, kind: type[Dialect], body: Json, caller: Caller) -> Exchange:
+        """For a client's request. Raises an `ApiError` if its policy does not allow it."""
+        options, dialect, prompt = read_request(kind, body, caller)
+        requested = codec.model_named_in(body)
+        usual = caller.policies.of(requested, caller.team)
+        policy = _policy_under(usual, options, dialect)
+        if dialect.streamed and requested and options and options.action == "block":
+            # Once a stream has begun, it is too late for an error status.
+            _require_threshold(policy, usual, requested)
+
+        def policy_for(answering: str) -> Policy:
+            operators = caller.policies.of(requested, caller.team, answering)
+            final = policy if operators is usual else _policy_under(operators, options, dialect)
+            _require_threshold(final, operators, answering)
+            return final
+
+        exchange = self.assemble(dialect, prompt, policy, caller)
+        exchange.pipeline.policy_for = policy_for
+        return exchange
+
+    def assemble(self, dialect: Dialect, prompt: Prompt, policy: Policy, caller: Caller) -> Exchange:
+        model_service.requester.set(model_service.Requester(caller.owner))
+        backend = ServedBackend(self.connections, dialect, prompt, policy, caller.owner, caller.headers)
+        turn = Turn(prompt, backend, caller.owner, policy.grounding)
+        shape = Shape(dialect.streamed, can_stop_early=dialect.streamed and dialect.can_stop_early)
+        if policy.reprompt != "off" or caller.policies.models:
+            shape.rewritable, shape.obstacle = dialect.ends_with_question(), dialect.obstacle()
+        return Exchange(dialect, backend, Pipeline(self.stages, policy, turn, shape))
+
+
+def read_request(kind: type[Dialect], body: Json, caller: Caller) -> tuple[Options | None, Dialect, Prompt]:
+    try:
+        given = body.pop(OPTIONS_KEY, None)
+        options = None if given is None else msgspec.convert(given, Options)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise ApiError(400, f"Bad {OPTIONS_KEY} option: {error}", "invalid_option", OPTIONS_KEY) from None
+    dialect = kind(body)
+    dialect.clean_history(caller.policies.notices)
+    return options, dialect, dialect.prompt(passages_of(options.context) if options else ())
+
+
+def with_options(policy: Policy, options: Options | None) -> Policy:
+    try:
+        return policy.with_options(options) if options else policy
+    except PolicyError as error:
+        raise ApiError(400, str(error), code="option_not_allowed", param=OPTIONS_KEY) from None
+
+
+def _policy_under(operators: Policy, options: Options | None, dialect: Dialect) -> Policy:
+    policy = with_options(operators, options)
+    if not policy.shadow and (option := dialect.unguardable_option(policy.action)):
+        message = f"Answers to this model are checked before they are sent, which {option} would prevent."
+        raise ApiError(400, message, code="unguardable_option", param=option)
+    return policy
+
+
+def _require_threshold(policy: Policy, operators: Policy, model: str) -> None:
+    if policy.blocks_blindly(model):
+        needed = "the operator to set a threshold" if operators.withholds else "comeagain.threshold"
+        message = f"The detector was not fitted on this model, so block needs {needed}."
+        raise ApiError(500 if operators.withholds else 400, message, code="threshold_needed")
