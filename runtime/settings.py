@@ -273,7 +273,7 @@ class _ServerSettings(_Group):
     max_body_bytes: Count = 32 * _MIB
     """The largest request body."""
     max_buffered_bytes: Count = 128 * _MIB
-    """The most bytes that one worker holds at once of requests, as decoded, and of whole replies over 1 MiB."""
+    """The most bytes that a worker holds at once, of decoded requests and of whole replies over 1 MiB."""
     max_response_bytes: Count = 256 * _MIB
     """The largest response from the backend, logprobs included."""
     max_concurrency: Count = 2048

@@ -98,6 +98,19 @@ class Examination:
         second = max(others, key=lambda line: self.evidence.share(lacking, [line]), default=None)
         return [first, second] if second and self.evidence.share(lacking, [second]) >= 0.5 else [first]
 
+    @property
+    def unfound(self) -> float:
+        """How much of what the claim adds to its question the quoted lines lack, by weight."""
+        evidence, asked = self.evidence, set(self.evidence.keys(self.question))
+        added = [term for term in self.terms if term.key not in asked]
+        stated = [
+            term.key
+            for term in added
+            if (each := self._quantity_at(term))
+            and (each in self.best.derived or any(line.states(each) for line in self.quoted))
+        ]
+        return 1 - evidence.share([term.key for term in added], self.quoted, stated) if added else 0
+
     def words(self, common: Mapping[str, int]) -> list[Features]:
         """For each term. `common` counts how often sound answers add each word to their evidence."""
         evidence, asked = self.evidence, set(self.evidence.keys(self.question))

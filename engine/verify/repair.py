@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from ..claims import standalone_question
-from ..prompt import Passage, Prompt
+from ..prompt import Passage
 from ..reprompt.report import RepromptReport
-from ..stages import Ask, Attempt
+from ..stages import Ask, Attempt, Turn
 from ..verdict import Verdict
 from .evidence import Corpus
 from .search import PASSAGE_CHARACTERS, Query
@@ -21,27 +21,54 @@ _KEEP = "Keep these statements, which the passages support, and add only what th
 
 
 async def repair(
-    prompt: Prompt, corpus: Corpus, found: Sequence[Passage], flagged: Attempt, ask: Ask
+    turn: Turn, corpus: Corpus, found: Sequence[Passage], flagged: Attempt, ask: Ask
 ) -> tuple[Attempt, RepromptReport]:
     """`corpus` is what the new answer will be checked against, and `found` the part that a search ranked."""
     checks = flagged.verdict.evidence.sentences if flagged.verdict.evidence else []
-    sound = [check.text for check in checks if check.label == "support" and check.text]
-    topics = [standalone_question(prompt) or Query.of(prompt).question]
+    sound = [check.text for check in checks if check.label == "support" and check.text and checks[1:]]
+    topics = [standalone_question(turn.prompt) or Query.of(turn.prompt).question]
     topics += [check.text for check in checks if check.label != "not_enough_info" and check.text][:QUOTED]
     passages = await asyncio.to_thread(_quotable, corpus, found, topics)
-    if not passages:
-        return flagged, RepromptReport(reason="no_evidence")
-    question = quoting(passages, sound, prompt.question)
-    attempt = await ask(question)
-    if attempt is None or not _checks_better(attempt.verdict, flagged.verdict):
-        return flagged, RepromptReport(reason="no_better_answer" if attempt else "backend_error")
+    # A short answer needs a line or two, and a small model finds it there far more often than in a page.
+    lines = [] if checks[1:] else await asyncio.to_thread(_lines_on, topics[0], passages)
+    best, report = flagged, RepromptReport(reason="no_evidence")
+    for quoted in [lines] * _are_fewer(lines, passages) + [passages] * bool(passages):
+        attempt = await ask(question := quoting(quoted, sound, turn.prompt.question))
+        if attempt and _checks_better(attempt.verdict, best.verdict):
+            # A prompt that repeats parts of the first answer is not shown: that answer may be withheld.
+            best, report = (
+                _cited(attempt, quoted),
+                RepromptReport(applied=True, prompt=None if sound else question),
+            )
+        elif not report.applied:
+            report = RepromptReport(reason="no_better_answer" if attempt else "backend_error")
+        if not (attempt and best.verdict.flagged and turn.may_ask_again):
+            break
+    return best, report
+
+
+def _cited(attempt: Attempt, quoted: Sequence[Passage]) -> Attempt:
     evidence = attempt.verdict.evidence
     assert evidence is not None
     used = {check.source for check in evidence.sentences if check.label == "support"}
-    citations = [passage for passage in passages if passage.source in used] or passages
+    citations = [passage for passage in quoted if passage.source in used] or [*quoted]
     attempt.verdict.evidence = structs.replace(evidence, repaired=True, citations=citations)
-    # A prompt that repeats parts of the first answer is not shown: that answer may be one that is withheld.
-    return attempt, RepromptReport(applied=True, prompt=None if sound else question)
+    return attempt
+
+
+def _lines_on(question: str, passages: Sequence[Passage]) -> list[Passage]:
+    """The few lines that together cover the question."""
+    evidence = Corpus(passages).about(question)
+    lines = next(evidence.premises(question), [])
+    return [
+        structs.replace(passage, text=evidence.written(line for line in lines if line.passage is passage))
+        for passage in dict.fromkeys(line.passage for line in lines)
+    ]
+
+
+def _are_fewer(lines: Sequence[Passage], passages: Sequence[Passage]) -> bool:
+    """By enough to be worth a call of their own."""
+    return 0 < 2 * sum(len(each.text) for each in lines) < sum(len(each.text) for each in passages)
 
 
 def _quotable(corpus: Corpus, found: Sequence[Passage], topics: Sequence[str]) -> list[Passage]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ..answer import Answer
 from ..claims import Claim, ClaimReader, standalone_question
+from ..claims.kinds import request_kind
 from ..errors import BackendError
 from ..findings import Verification
 from ..odds import logit
@@ -33,6 +34,8 @@ OWN_SAY = 0.3
 """The weight of the checker's log-odds beside the judge's."""
 ON_THE_POINT = 0.7
 """Lines that hold this share of the question speak of it, so their silence counts."""
+UNFOUND = 3.0
+"""Added to the log-odds of a lone claim, if the lines that bear it out have none of its new words."""
 AT_ONCE = 12
 """Claims. A thread cannot be stopped, so this bounds the work that goes on past a deadline."""
 WORDS_ONLY = "Checked by words and numbers alone: no entailment model is installed."
@@ -106,7 +109,7 @@ class EvidenceVerifier:
         if not turn.prompt.messages or turn.prompt.messages[-1].role != "user":
             return flagged, RepromptReport(reason="not_a_user_message")
         dossier = await self._dossier(turn)
-        return await repair(turn.prompt, dossier.operators, dossier.found, flagged, ask)
+        return await repair(turn, dossier.operators, dossier.found, flagged, ask)
 
     async def aclose(self) -> None:
         await self.search.aclose()
@@ -170,6 +173,8 @@ class EvidenceVerifier:
         is_reply = result.claim.said not in result.claim.text and not alone
         benefit = self.checker.scorer_for(result.examination).patience * math.log1p(place)
         counts = result.counts and (result.refuted or not is_reply)
+        if alone and _answers_from_search(result.examination):
+            benefit -= UNFOUND * result.examination.unfound
         return replace(result, log_odds=result.log_odds - benefit, counts=counts, is_aside=is_reply)
 
     async def _judged(self, turn: Turn, results: list[Result]) -> tuple[list[Result], list[Unchecked]]:
@@ -243,6 +248,13 @@ def _argument(prompt: Prompt, claim: Claim) -> Result | None:
     spaced = re.compile("[ ,.-]?".join(digits[:40]))
     is_known = any(spaced.search(each.text) for each in (*prompt.messages, *prompt.context))
     return None if is_known else Result(claim, SURE, counts=True)
+
+
+def _answers_from_search(examination: Examination) -> bool:
+    """Among all that a search finds, some line nearly entails a guess that is mostly the question's words."""
+    is_searched = examination.quoted[0].passage.origin in ("index", "web")
+    question = examination.question
+    return is_searched and not examination.is_foreign and bool(question) and request_kind(question) != "polar"
 
 
 def _examinations(corpora: dict[Claim, Corpus], question: str) -> list[Examination]:

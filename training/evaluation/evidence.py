@@ -246,9 +246,10 @@ async def measure_repair(
     asked = ((row.text("question"), row.texts("answers", "answer", "gold")) for row in rows)
     if not (questions := _shuffled([question_of(text, gold) for text, gold in asked if gold])):
         raise ComeAgainError("No question has a gold answer.")
+    titles = {row.text(*CONTEXT): row.optional_text("title") or "" for row in rows}
     with TemporaryDirectory() as scratch, closing(Journal(folder / "calls.db")) as journal:
         chosen = {
-            "index": _indexed(rows, Path(scratch), settings.device),
+            "index": indexed(titles, Path(scratch), settings.device),
             "evidence": "always",
             "action": "flag",
         }
@@ -275,8 +276,8 @@ async def measure_repair(
             return Retried(replace(guard.policies.of(model), reprompt="on-flag"), repaired, reworded)
 
 
-def _indexed(rows: Sequence[Row], scratch: Path, device: str) -> Path:
-    titles = {row.text(*CONTEXT): row.optional_text("title") or "" for row in rows}
+def indexed(titles: dict[str, str], scratch: Path, device: str) -> Path:
+    """`titles` has the title of each text."""
     lines = (json.dumps({"title": title.replace("_", " "), "text": text}) for text, title in titles.items())
     documents, index = scratch / "passages.jsonl", scratch / "index"
     documents.write_text("\n".join(lines))

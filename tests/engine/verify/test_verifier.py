@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from comeagain.engine.answer import Alternative, Answer, Token
 from comeagain.engine.entailment import DEFAULT_MODEL, MULTILINGUAL_MODEL, Reading
 from comeagain.engine.errors import BackendError
 from comeagain.engine.prompt import Message, Passage, Prompt, ToolCall
-from comeagain.engine.stages import Attempt, Grounding, Sampled, Turn
+from comeagain.engine.stages import Attempt, Grounding, Sampled, Spent, Turn
 from comeagain.engine.verdict import Unchecked, Verdict
 from comeagain.engine.verify.checker import BATCH, Checker, Load, shipped_weights
 from comeagain.engine.verify.repair import quoting
@@ -262,7 +263,7 @@ async def test_a_judge_that_fails_leaves_the_checkers_result_and_says_so():
 
 
 async def repair(built, asked, first, second):
-    questions = []
+    questions, asked.model = [], SimpleNamespace(spent=Spent())
 
     async def attempt(text):
         finding = await verify(text, asked, built)
@@ -290,6 +291,31 @@ async def test_a_repaired_answer_keeps_what_was_sound_and_cites_its_source():
     assert (report.applied, attempt.verdict.evidence.repaired) == (True, True)
     assert attempt.verdict.evidence.citations == [Passage(SHIP, "ships.md", "index")]
     assert (question.count(sound), "1915" in question, report.prompt) == (2, False, None)
+
+
+async def test_a_short_answer_is_repaired_from_a_few_lines_first_and_then_from_whole_passages():
+    page = f"{SHIP} " + " ".join(f"Lifeboat {name} was rowed by stewards." for name in "ABCDEFGHIJKLMNOP")
+    question, right, wrong = (
+        "Who was the captain?",
+        "Her captain was Edward Smith.",
+        "Her captain was Jo Bloggs.",
+    )
+    _, report, (only,) = await repair(verifier(source=Source(page)), turn(question), wrong, right)
+    assert report.applied and right in only and "Lifeboat P" not in only
+    _, _, (_, second) = await repair(verifier(source=Source(page)), turn(question), wrong, wrong)
+    assert "Lifeboat P" in second
+
+
+@pytest.mark.parametrize(("cell", "rises"), [("macrophage", True), ("neutrophil", False)])
+async def test_what_a_searched_answer_adds_to_its_question_must_be_in_the_lines_that_bear_it_out(cell, rises):
+    texts = "Neutrophils are the commonest phagocyte cell.", "Macrophages patrol the tissues."
+    question, answer = (
+        "Which cell is the commonest phagocyte?",
+        f"The commonest phagocyte cell is the {cell}.",
+    )
+    searched = await verify(answer, turn(question), verifier(Model(0.6, 0.3, 0.1), Source(*texts)))
+    given = await verify(answer, turn(question, texts), verifier(Model(0.6, 0.3, 0.1)))
+    assert (searched.score > given.score) == rises
 
 
 @pytest.mark.parametrize(("second", "reason"), [(WRONG, "no_better_answer"), (None, "backend_error")])
