@@ -115,7 +115,7 @@ def open_indexer(folder: Path, model: str | None, device: str, warn: Callable[[s
 
 @cache
 def _embedder(model: str, device: str) -> "Embedder":
-    require_extra("An index with embeddings", "embeddings", *_EMBEDDINGS)
+    require_extra("An index with embeddings", "evidence", *_EMBEDDINGS)
     from ..models.embedding import Embedder
 
     return Embedder(model, device)

@@ -22,7 +22,7 @@ from servers import Server
 ROOT = Path(__file__).parents[2]
 CONNECTIONS = 64
 OPEN_STREAMS = 1000
-NAMES = ("Backend", "Come Again", "LiteLLM", "vllm-router")
+NAMES = ("Backend", "Come Again", "Unpaced", "LiteLLM", "vllm-router")
 
 
 def asking(question: str, tokens: int, **options: Any) -> dict[str, Any]:
@@ -112,12 +112,12 @@ def main() -> None:
     python = servers.environment_with(options.cache / "base", "--editable", str(ROOT)) / "bin/python"
     peers = servers.environment_with(options.cache / "peers", *servers.PEERS)
     results: dict[str, dict[str, float]] = {}
+    flags = "--allow-loosening", "--api-keys", servers.KEY
     with servers.replay_backend() as backend:
         starters = {
             "Backend": servers.replay_backend,
-            "Come Again": lambda: servers.come_again(
-                python, backend.url, "--allow-loosening", "--api-keys", servers.KEY
-            ),
+            "Come Again": lambda: servers.come_again(python, backend.url, *flags),
+            "Unpaced": lambda: servers.come_again(python, backend.url, *flags, "--stream-interval", 0),
             "LiteLLM": lambda: servers.litellm(peers, backend.url),
             "vllm-router": lambda: servers.vllm_router(peers, backend.url),
         }

@@ -69,7 +69,7 @@ async def test_without_the_extra_an_index_is_searched_by_words_and_says_so(index
     monkeypatch.setattr(retrieval, "is_installed", lambda *modules: False)
     passages, failures = await search(index, "Is PayPal accepted?", worker=pytest.fail)
     assert (passages[0].source, failures) == ("billing.md", [])
-    assert 'needs the "embeddings" extra' in retrieval.describe(Settings(index=index))[0]
+    assert 'needs the "evidence" extra' in retrieval.describe(Settings(index=index))[0]
 
 
 def test_a_model_that_cannot_be_had_stops_only_those_who_asked_for_it(tmp_path, monkeypatch):
