@@ -37,7 +37,7 @@ def describe(settings: Settings) -> list[str]:
         model = _index(folder).current().marker.embeddings
         how = f"by words, and by meaning with {model}." if model else "by words alone."
         if model and not _can_embed(settings):
-            how = f"by words alone. {MissingExtra('Searching it by meaning', 'embeddings')}"
+            how = f"by words alone. {MissingExtra('Searching it by meaning', 'evidence')}"
         lines.append(f"The index {folder} is searched {how}")
     engines = (("SearXNG", settings.searxng_url), ("Brave Search", settings.brave_key))
     return lines + [f"Users' questions are sent to {name}, for evidence." for name, is_on in engines if is_on]

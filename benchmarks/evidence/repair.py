@@ -1,6 +1,6 @@
 """What repair and `block` deliver, and whether a calibrated promise holds with both on, for unseen questions.
 
-python -m benchmarks.evidence.repair SQUAD OUT [--upstream URL]
+python -m benchmarks.evidence.repair SQUAD OUT [--upstream URL] [--grounded]
 
 The questions are from the articles that nothing was fitted on, and every article's passages are in the index.
 """
@@ -56,14 +56,16 @@ def row(answers: Sequence[Labelled], policy: Policy, promise: Promise) -> list[s
     ]
 
 
-def main(squad: Path, out: Path, upstream: str | None = None, limit: int = 500) -> None:
+def main(
+    squad: Path, out: Path, upstream: str | None = None, limit: int = 500, grounded: bool = False
+) -> None:
     rows = read_records(squad)
     fitted = sorted({each.text("title") for each in rows})[:FITTED_ARTICLES]
     rows = [
         Row(each.where, {**each.fields, "answers": []}) if each.text("title") in fitted else each
         for each in rows
     ]
-    found = asyncio.run(measure_repair(Settings(upstream=upstream), rows, limit, 0, out))
+    found = asyncio.run(measure_repair(Settings(upstream=upstream, grounded=grounded), rows, limit, 0, out))
     answers = [
         Labelled(last.findings, last.verdict, not question.is_right(last.answer.text), question.id)
         for question, _, last in found.repaired

@@ -10,6 +10,7 @@ import pytest
 from comeagain.engine.answer import Alternative, Answer, Token
 from comeagain.engine.entailment import DEFAULT_MODEL, MULTILINGUAL_MODEL, Reading
 from comeagain.engine.errors import BackendError
+from comeagain.engine.findings import Detection, Findings
 from comeagain.engine.prompt import Message, Passage, Prompt, ToolCall
 from comeagain.engine.stages import Attempt, Grounding, Sampled, Spent, Turn
 from comeagain.engine.verdict import Unchecked, Verdict
@@ -274,7 +275,7 @@ async def repair(built, asked, first, second):
             detector="",
             evidence=finding.report,
         )
-        return Attempt(Answer(text), verdict)
+        return Attempt(Answer(text), verdict, Findings(Detection(), verification=finding))
 
     async def ask(question):
         questions.append(question)
@@ -304,6 +305,13 @@ async def test_a_short_answer_is_repaired_from_a_few_lines_first_and_then_from_w
     assert report.applied and right in only and "Lifeboat P" not in only
     _, _, (_, second) = await repair(verifier(source=Source(page)), turn(question), wrong, wrong)
     assert "Lifeboat P" in second
+
+
+async def test_a_short_repaired_answer_is_doubted_more_than_the_same_words_given_first():
+    attempt, _, _ = await repair(verifier(), turn(context=[SHIP]), WRONG, RIGHT)
+    unprompted = await verify(RIGHT, turn(context=[SHIP]))
+    assert attempt.answer.text == RIGHT
+    assert attempt.verdict.score == attempt.findings.verification.score > unprompted.score
 
 
 @pytest.mark.parametrize(("cell", "rises"), [("macrophage", True), ("neutrophil", False)])
