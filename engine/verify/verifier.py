@@ -253,8 +253,14 @@ def _argument(prompt: Prompt, claim: Claim) -> Result | None:
 def _answers_from_search(examination: Examination) -> bool:
     """Among all that a search finds, some line nearly entails a guess that is mostly the question's words."""
     is_searched = examination.quoted[0].passage.origin in ("index", "web")
-    question = examination.question
-    return is_searched and not examination.is_foreign and bool(question) and request_kind(question) != "polar"
+    question, is_read = examination.question, examination.best.reading is not None
+    return (
+        is_searched
+        and is_read
+        and not examination.is_foreign
+        and bool(question)
+        and request_kind(question) != "polar"
+    )
 
 
 def _examinations(corpora: dict[Claim, Corpus], question: str) -> list[Examination]:

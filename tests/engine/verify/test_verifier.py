@@ -308,8 +308,8 @@ async def test_a_short_answer_is_repaired_from_a_few_lines_first_and_then_from_w
 
 
 async def test_a_short_repaired_answer_is_doubted_more_than_the_same_words_given_first():
-    attempt, _, _ = await repair(verifier(), turn(context=[SHIP]), WRONG, RIGHT)
-    unprompted = await verify(RIGHT, turn(context=[SHIP]))
+    attempt, _, _ = await repair(verifier(Model()), turn(context=[SHIP]), WRONG, RIGHT)
+    unprompted = await verify(RIGHT, turn(context=[SHIP]), verifier(Model()))
     assert attempt.answer.text == RIGHT
     assert attempt.verdict.score == attempt.findings.verification.score > unprompted.score
 
