@@ -139,9 +139,12 @@ def _run(plan: Plan, source: SettingsSource, listener: socket.socket) -> None:
 
 
 def _worker_app(plan: Plan, source: SettingsSource) -> "App":
+    from ..engine.claims.network import network
     from .app import App
 
     log_as_json()
+    # Loaded at first use, the claim reader would stall every open request.
+    network()
     # Decoding logprobs makes many short-lived containers, which would set the collector off on every
     # answer. The older generations follow closely, or failed requests would leave cycles to pile up.
     gc.freeze()
