@@ -131,7 +131,7 @@ class Deployment:
     def workers(self) -> list:
         """The oldest comes first, and is spared, so that its memory tells of the whole run."""
         found = [each for each in self.proxy.process.children() if "spawn_main" in " ".join(each.cmdline())]
-        return sorted(found, key=lambda each: each.pid)
+        return sorted(found, key=lambda each: (each.create_time(), each.pid))
 
 
 def key_of(team: str) -> str:
