@@ -21,8 +21,8 @@ from .draft import Draft
 from .errors import BackendError
 from .policy import Policy
 from .prefix import Cleared, Prefix
+from .reprompt.choice import lowest_risk
 from .reprompt.report import Reason, RepromptReport
-from .reprompt.stage import lowest_risk
 from .stages import Ask, Attempt, Segment, Turn
 
 SLOWER = 3
@@ -259,7 +259,9 @@ class Pipeline:
 
     async def _reuse_samples(self, turn: Turn, flagged: Attempt, _: Ask) -> tuple[Attempt, RepromptReport]:
         drafts = [draft for draft in turn.samples if not (draft.calls_tool or draft.truncated)]
-        index, best = lowest_risk(flagged, [await self._judge_another(draft) for draft in drafts])
+        index, best = lowest_risk(
+            turn.prompt, flagged, [await self._judge_another(draft) for draft in drafts]
+        )
         return best, RepromptReport(reason="no_better_answer") if index is None else RepromptReport(
             applied=True
         )

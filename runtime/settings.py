@@ -147,7 +147,7 @@ class RepromptSettings(_Group):
     """Rewrites at once in each worker; other prompts go as written. 8, or 2 on the embedded backend."""
     reprompt_retries: int = Field(default=5, ge=1, le=5)
     """In mode on-flag, how many of the best paraphrases to ask."""
-    restatements: int = Field(default=3, ge=0, le=3)
+    restatements: int = Field(default=2, ge=0, le=3)
     """How many times to also try the question letter for letter, inside other words."""
     paraphrases: int = Field(default=5, ge=0, le=5)
     """How many paraphrases to write. With 0, always only adds pauses."""

@@ -52,6 +52,7 @@ FRAMES = (
     "Here is a factual question. {0}",
     "{0} Read the question again: {0}",
 )
+"""The best first. A small model often echoes the last."""
 WORDLESS_FRAMES = ("{0}\n\n{0}", "> {0}")
 """English around a question in another language would draw an answer in English."""
 

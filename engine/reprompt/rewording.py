@@ -16,7 +16,7 @@ from ..errors import BackendError
 from ..pause_token import PAUSE
 from ..stages import SharedCache, Tokenized, Turn, Work
 from .message import Question, buried_question, rewordable_question, whole_as_question
-from .paraphrase import FRAMES, paraphrase, restate
+from .paraphrase import paraphrase, restate
 from .pauses import DEFAULT_CAP, Paused
 from .report import Candidate, RepromptReport, Selection
 from .worker import Formality, Gate, Pause, Score
@@ -92,7 +92,7 @@ class Options:
     selection: Selection = "confidence"
     drop_chat: bool = False
     retries: int = 5
-    restatements: int = len(FRAMES)
+    restatements: int = 2
     concurrency: int = 8
     pauses: Literal["auto", "force", "off"] = "auto"
     max_pauses: int = DEFAULT_CAP

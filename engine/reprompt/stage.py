@@ -5,17 +5,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import structs
 
 from ..errors import BackendError, Overloaded
-from ..odds import as_score, logit
 from ..stages import Ask, Attempt, Turn
-from ..verdict import Verdict
+from .choice import lowest_risk
 from .pauses import Paused
 from .report import Candidate, Reason, RepromptReport
 from .rewording import Result, Rewording, Tools, finished
@@ -116,7 +113,7 @@ class Reprompting:
             for other, retry in zip(others, retries, strict=True):
                 other.risk = retry.verdict.score if retry else None
             tries.extend(map(_Try, others, prompts, retries))
-            return lowest_risk(flagged, [each.attempt for each in tries])
+            return lowest_risk(run.turn.prompt, flagged, [each.attempt for each in tries])
 
         index, best = await ask_in(self._restatements(run))
         if best.verdict.flagged and run.turn.may_ask_again:
@@ -152,42 +149,6 @@ class _Try(NamedTuple):
 def _why_unchanged(wordings: Sequence[Candidate]) -> Reason:
     """When there was no other wording to compare with."""
     return "no_paraphrase" if wordings else "no_question"
-
-
-TRUST = 0.5
-"""How much of the best answer's lead over the others, in log-odds, is real rather than luck."""
-
-
-def lowest_risk(flagged: Attempt, retries: Sequence[Attempt | None]) -> tuple[int | None, Attempt]:
-    """The index of the retry that wins, if one does, and the attempt with its fair score.
-
-    The least of several noisy scores is too low. It is drawn back towards their mean, and must still
-    beat the first answer, whose score nobody picked. An answer that was not fully checked never wins.
-    """
-    usable = {
-        index: (margin, retry)
-        for index, retry in enumerate(retries)
-        if retry and not retry.verdict.unchecked and retry.answer.truncated <= flagged.answer.truncated
-        if (margin := _margin(retry.verdict)) is not None
-    }
-    first = _margin(flagged.verdict)
-    if not usable or first is None:
-        return None, flagged
-    index = min(usable, key=lambda index: usable[index][0])
-    least, best = usable[index]
-    mean = fmean([first, *(margin for margin, _ in usable.values())])
-    fair = max(least, mean + TRUST * (least - mean))
-    if fair >= first or best.answer.text == flagged.answer.text:
-        return None, flagged
-    threshold = best.verdict.threshold
-    score = as_score(logit(threshold) + fair)
-    verdict = structs.replace(best.verdict, score=score, flagged=best.verdict.flagged or score >= threshold)
-    return index, replace(best, verdict=verdict)
-
-
-def _margin(verdict: Verdict) -> float | None:
-    """Log-odds above the answer's own threshold, since answers of different kinds have different ones."""
-    return None if verdict.score is None else logit(verdict.score) - logit(verdict.threshold)
 
 
 class Admission:

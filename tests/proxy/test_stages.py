@@ -10,8 +10,8 @@ from comeagain.engine.answer import Token
 from comeagain.engine.detect import load_detector
 from comeagain.engine.findings import Verification
 from comeagain.engine.policy import REPLACEMENT
+from comeagain.engine.reprompt.choice import lowest_risk
 from comeagain.engine.reprompt.report import RepromptReport
-from comeagain.engine.reprompt.stage import lowest_risk
 from comeagain.engine.verify.report import EvidenceReport
 from comeagain.proxy import Settings
 from support.backend import answering, chat, error, plain, scripted_backend
@@ -27,7 +27,7 @@ class Rewording:
         return RepromptReport(applied=True, prompt=turn.prompt.question.replace(QUESTION, PAUSED), pauses=1)
 
     async def retry(self, turn, flagged, ask):
-        _, second = lowest_risk(flagged, [await ask(PAUSED)])
+        _, second = lowest_risk(turn.prompt, flagged, [await ask(PAUSED)])
         return second, RepromptReport(applied=True, prompt=PAUSED)
 
 

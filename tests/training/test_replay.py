@@ -13,8 +13,8 @@ from comeagain import Settings
 from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import ComeAgainError
 from comeagain.engine.findings import Verification
+from comeagain.engine.reprompt.choice import lowest_risk
 from comeagain.engine.reprompt.report import RepromptReport
-from comeagain.engine.reprompt.stage import lowest_risk
 from comeagain.engine.verify.report import EvidenceReport
 from support.backend import MODEL, chat, scripted_backend
 from support.calibration import run, write_config, write_lines
@@ -49,7 +49,7 @@ class Harsh:
         return Verification(score=score, threshold=0.3, prior=0.3, name="evidence", report=report)
 
     async def repair(self, turn, flagged, ask):
-        index, best = lowest_risk(flagged, [await ask(AGAIN + turn.prompt.question)])
+        index, best = lowest_risk(turn.prompt, flagged, [await ask(AGAIN + turn.prompt.question)])
         return best, RepromptReport(applied=index is not None)
 
 

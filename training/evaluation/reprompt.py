@@ -19,10 +19,11 @@ from msgspec import Struct
 from ...engine.errors import ComeAgainError
 from ...engine.pipeline import Pipeline
 from ...engine.prompt import Prompt
+from ...engine.reprompt.choice import lowest_risk
 from ...engine.reprompt.pauses import BANDS, Tagger, measure
 from ...engine.reprompt.report import Candidate
 from ...engine.reprompt.rewording import Cache, Rewording, Tools
-from ...engine.reprompt.stage import Reprompting, lowest_risk
+from ...engine.reprompt.stage import Reprompting
 from ...engine.stages import RepromptMode
 from ...engine.text import words
 from ...engine.verdict import Category
@@ -37,8 +38,8 @@ from ..statistics import estimate_mean, markdown
 FORMAT = 1
 BASELINE = "untuned"
 RESAMPLING_TEMPERATURE = 0.7
-SAMPLES = 9
-"""They cost about the tokens that three restatements do."""
+SAMPLES = 6
+"""They cost about the tokens that two restatements do."""
 ASKING = Prompt.of("Ask me a question.")
 
 
@@ -99,7 +100,9 @@ class Trial:
                 alternatives=ALTERNATIVES,
             )
             drafts = (Recording.of(question, model.name, answer).draft for answer in sampled.answers)
-            _, best = lowest_risk(best, [await self.pipeline.judge(draft) for draft in drafts])
+            _, best = lowest_risk(
+                question.prompt, best, [await self.pipeline.judge(draft) for draft in drafts]
+            )
         return self._result(best.answer.text)
 
     async def candidates(self) -> tuple[Rewording, list[Candidate]]:

@@ -330,6 +330,25 @@ async def test_on_flag_keeps_the_first_answer_unless_another_is_really_better(lu
     assert (report.applied, report.reason) == (False, "no_better_answer")
 
 
+@pytest.mark.parametrize(
+    ("question", "first", "again", "wins"),
+    [
+        ("Which actor played Ross Poldark?", "John Gielgud.", "The actor who played Ross Poldark.", False),
+        ("Which actor played Ross Poldark?", "John Gielgud.", "Which actor plays Ross Poldark?", False),
+        ("Wer schrieb den Roman Momo?", "Erich Kästner.", "Er schrieb den Roman Momo.", False),
+        ("Which actor played Ross Poldark?", "John Gielgud.", "Robin Ellis played Ross Poldark.", True),
+        ("Is Paris or Lyon larger?", "Lyon, by a million people.", "Paris.", True),
+        ("Is Paris or Lyon larger?", "Lyon is larger than Paris.", "Paris is larger than Lyon.", True),
+        ("Is Paris in France?", "It is in Texas.", "Yes, Paris is in France.", True),
+        ("Ann won the race.\n\nWho won the race?", "Bob won the race.", "Ann won the race.", True),
+    ],
+)
+async def test_an_echo_of_the_question_is_no_better_answer(question, first, again, wins):
+    ask = asking(attempt(0.01, again))
+    best, _ = await stage(restatements=1, paraphrases=0).retry(turn(question), attempt(0.9, first), ask)
+    assert (best.answer.text, best.verdict.flagged) == ((again, False) if wins else (first, True))
+
+
 async def test_on_flag_asks_only_the_best_paraphrases():
     ask = asking(attempt(0.95), attempt(0.95))
     _, report = await stage(retries=2).retry(turn(), attempt(0.9), ask)
