@@ -259,11 +259,10 @@ class Pipeline:
 
     async def _reuse_samples(self, turn: Turn, flagged: Attempt, _: Ask) -> tuple[Attempt, RepromptReport]:
         drafts = [draft for draft in turn.samples if not (draft.calls_tool or draft.truncated)]
-        index, best = lowest_risk(
-            turn.prompt, flagged, [await self._judge_another(draft) for draft in drafts]
-        )
-        return best, RepromptReport(reason="no_better_answer") if index is None else RepromptReport(
-            applied=True
+        others = [await self._judge_another(draft) for draft in drafts]
+        index, best = lowest_risk(turn.prompt, flagged, others)
+        return best, RepromptReport(
+            applied=index is not None, reason="no_better_answer" if index is None else None
         )
 
     async def _escalate(self, turn: Turn, flagged: Attempt, _: Ask) -> tuple[Attempt, RepromptReport]:
