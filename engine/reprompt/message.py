@@ -97,9 +97,10 @@ def whole_as_question(message: str) -> Question | None:
 
 
 def buried_question(message: str, drop_chat: bool) -> Question | None:
-    """The question of a long chatty paragraph in English, in the user's own words, set after the paragraph.
+    """The question of a long chatty paragraph in English, in the user's own words, set apart from the talk.
 
-    With `drop_chat`, only the other sentences that ask for something stay before it.
+    The talk goes first, as background, or is dropped. Whatever else is asked keeps its order, since one
+    request may lean on another.
     """
     prose = mask(message, literal_ranges(message)).rstrip()
     if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS:
@@ -113,11 +114,17 @@ def buried_question(message: str, drop_chat: bool) -> Question | None:
     text = message[asking].strip()
     if len(places) < 2 or len(text) > MAX_CHARACTERS or _asks_for_facts(prose[asking]) < 0.5:
         return None
-    others = (message[place].strip() for place in places if place != asking)
-    kept = " ".join(each for each in others if each.endswith(_MARKS) or FORMAT.search(each))
-    before = kept if drop_chat else message.rstrip()
+    talk, earlier, later = [], [], []
+    for place in places:
+        if place != asking:
+            sentence = message[place].strip()
+            requests = earlier if place.start < asking.start else later
+            (requests if sentence.endswith(_MARKS) or FORMAT.search(sentence) else talk).append(sentence)
+    background = f'Background: "{" ".join(talk)}"\n\n' if talk and not drop_chat else ""
     return Question(
-        before + "\n\n" * bool(before), text if text.endswith(_MARKS) else text.rstrip(".!… ") + "?", ""
+        background + "".join(f"{each}\n\n" for each in earlier),
+        text if text.endswith(_MARKS) else text.rstrip(".!… ") + "?",
+        "".join(f"\n\n{each}" for each in later),
     )
 
 

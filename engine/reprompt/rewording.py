@@ -115,14 +115,14 @@ class Rewording:
         """Nothing was lost to a passing fault, so the outcome is worth keeping."""
         self.turn, self._tools = turn, tools
         self._question: Question | None = None
-        self._may_paraphrase = self._repeats = False
+        self._may_paraphrase = self._set_apart = False
         self.expires = time.monotonic() + tools.options.deadline
 
     async def original(self, dig: bool = False) -> list[Candidate]:
         """The message's question, if it has one. With `dig`, it may be one that chat has buried."""
         buried = await self._buried() if dig else None
         question = buried or await asyncio.to_thread(rewordable_question, self.message)
-        self._may_paraphrase, self._repeats = (
+        self._may_paraphrase, self._set_apart = (
             question is not None,
             bool(buried) and not self._tools.options.drop_chat,
         )
@@ -132,8 +132,8 @@ class Rewording:
     def restatements(self) -> list[Candidate]:
         if self._question is None:
             return []
-        repeated = [Candidate(text=self._question.text, restated=True)] if self._repeats else []
-        return self._noted([*repeated, *restate(self._question.text, self._tools.options.restatements)])
+        apart = [Candidate(text=self._question.text, restated=True)] if self._set_apart else []
+        return self._noted([*apart, *restate(self._question.text, self._tools.options.restatements)])
 
     @property
     def affordable(self) -> int:
@@ -205,7 +205,7 @@ class Rewording:
         return [await self._tools.work(Pause(message, room)) for message in messages]
 
     def reworded(self, wording: Candidate | None) -> str:
-        if not (self._question and wording and wording.text) or (wording.original and self._repeats):
+        if not (self._question and wording and wording.text) or (wording.original and self._set_apart):
             return self.message
         return self._question.reworded(wording.text)
 

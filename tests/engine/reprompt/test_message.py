@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from comeagain.engine.pause_token import PAUSE
 from comeagain.engine.reprompt.message import buried_question, protected_ranges, rewordable_question
 from comeagain.engine.reprompt.pauses import Pauser
+from comeagain.engine.text import words
 from comeagain.models.language import Language
 
 DOCUMENT = "The mill closed. It was old. Few came. Why did nobody save it? Rain fell. It rotted. It fell."
@@ -139,8 +142,24 @@ def test_any_message_is_split_without_loss(message):
 def test_digging_out_a_question_loses_and_invents_no_word(pieces):
     message = "".join(pieces)
     if found := buried_question(message, drop_chat=False):
-        assert found.reworded(found.text).startswith(message.rstrip())
+        sent = Counter(words(found.reworded(found.text)))
+        assert sent - Counter(["background"] * found.before.startswith("Background:")) == Counter(
+            words(message)
+        )
         assert found.text.rstrip("?") in message
+
+
+def test_requests_keep_their_order_around_a_buried_question():
+    chat = "answer in one line. so i was out last night and we got into a big argument lol. "
+    chat += "who wrote the novel dracula? and do you like it? nobody knew and we all went home really mad."
+    found = buried_question(chat, drop_chat=False)
+    assert found.reworded(found.text).split("\n\n") == [
+        'Background: "so i was out last night and we got into a big argument lol. '
+        'nobody knew and we all went home really mad."',
+        "answer in one line.",
+        "who wrote the novel dracula?",
+        "and do you like it?",
+    ]
 
 
 @pytest.mark.parametrize(

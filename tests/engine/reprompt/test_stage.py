@@ -164,18 +164,18 @@ RAMBLING = (
     "ok so me and my aunt were up late and we got stuck, she is really no help at all and i am so tired. "
     "anyway which river flows thru lyon... also do you like it there? thx, you are great"
 )
-DUG_OUT = "anyway which river flows thru lyon?"
+TALK = (
+    "ok so me and my aunt were up late and we got stuck, she is really no help at all and i am so tired. "
+    "thx, you are great"
+)
+DUG_OUT = "anyway which river flows thru lyon?\n\nalso do you like it there?"
 
 
 @pytest.mark.parametrize(
     ("options", "sent"),
-    [
-        ({}, f"{RAMBLING}\n\n{DUG_OUT}"),
-        ({}, None),
-        ({"drop_chat": True}, f"also do you like it there?\n\n{DUG_OUT}"),
-    ],
+    [({}, f'Background: "{TALK}"\n\n{DUG_OUT}'), ({}, None), ({"drop_chat": True}, DUG_OUT)],
 )
-async def test_a_buried_question_is_set_last_and_no_word_is_lost_unless_the_operator_says(options, sent):
+async def test_a_buried_question_is_set_apart_and_no_word_is_lost_unless_the_operator_says(options, sent):
     report = await stage(selection="confidence", **options).rewrite(turn(RAMBLING, knows=sent))
     assert report.prompt == sent
 
