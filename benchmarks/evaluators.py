@@ -25,7 +25,7 @@ from sklearn.neural_network import MLPClassifier
 
 from comeagain.engine.answer import Answer
 from comeagain.engine.detect import TokenDetector, four_features, save_detector
-from comeagain.engine.evaluator import Forcing
+from comeagain.engine.evaluator import ForceDecode
 from comeagain.engine.prompt import Prompt
 from comeagain.models.evaluators import load_evaluator
 from comeagain.runtime.evaluator import SHIPPED, shipped_detector
@@ -45,8 +45,8 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in file]
 
 
-def force_all(evaluator: str, jobs: Sequence[Forcing], work: Path) -> list[Answer]:
-    def key(job: Forcing) -> bytes:
+def force_all(evaluator: str, jobs: Sequence[ForceDecode], work: Path) -> list[Answer]:
+    def key(job: ForceDecode) -> bytes:
         return hashlib.sha256(msgspec.json.encode(job)).hexdigest().encode()
 
     work.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print(f"\n{title}\n\n{statistics.markdown(header, cells)}")
 
 
-def read_set(name: str) -> list[tuple[Forcing, bool]]:
+def read_set(name: str) -> list[tuple[ForceDecode, bool]]:
     """Recorded answers, or ChatGPT's answers in EVOUNA, which people judged; and whether each is wrong."""
     file, start, stop = name.rsplit(":", 2)
     if "evouna" in Path(file).name:
@@ -77,7 +77,7 @@ def read_set(name: str) -> list[tuple[Forcing, bool]]:
     else:
         found = [(r.prompt, r.text, bool(r.is_wrong)) for r in read_recordings(Path(file)) if r.gold]
     chosen = found[int(start) : int(stop)]
-    return [(Forcing(prompt, text.strip(), ALTERNATIVES), wrong) for prompt, text, wrong in chosen]
+    return [(ForceDecode(prompt, text.strip(), ALTERNATIVES), wrong) for prompt, text, wrong in chosen]
 
 
 def scorable(
@@ -143,7 +143,7 @@ class Task(NamedTuple):
 
 class Pair(NamedTuple):
     row: int
-    job: Forcing
+    job: ForceDecode
     right: bool
 
 
@@ -182,7 +182,7 @@ def pairs(task: Task, data: Path) -> list[Pair]:
             ]
         for text, right in answers:
             seen = f"{prompt} {text.strip()}" if task.answer_in_prompt else prompt
-            result.append(Pair(number, Forcing(Prompt.of(seen), text.strip()), right))
+            result.append(Pair(number, ForceDecode(Prompt.of(seen), text.strip()), right))
     return result
 
 
@@ -248,7 +248,7 @@ def wikibio(path: Path, work: Path, passages: int = 50) -> None:
     rows = read_rows(path)
     random.Random(0).shuffle(rows)
     del rows[passages:]
-    jobs = [Forcing(Prompt.of(row["question"]), row["gpt3_text"], ALTERNATIVES) for row in rows]
+    jobs = [ForceDecode(Prompt.of(row["question"]), row["gpt3_text"], ALTERNATIVES) for row in rows]
     groups = [number for number, row in enumerate(rows) for _ in row["annotation"]]
     labels = [label != "accurate" for row in rows for label in row["annotation"]]
     methods = {

@@ -4,8 +4,6 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from msgspec import Struct
-
 from .align import align
 from .answer import Answer, Call
 from .errors import ComeAgainError
@@ -17,7 +15,6 @@ MAX_ANSWER = 50_000
 
 Answers are never cut, and a longer one would occupy the model for minutes.
 """
-BATCH = 32
 
 
 async def force_answer(evaluator: Evaluator, turn: Turn, text: str, calls: list[Call] | None) -> Answer:
@@ -49,16 +46,12 @@ class BackendEvaluator:
         return await turn.model.force(turn.prompt, text, max(1, self.detector.alternatives))
 
 
-class Forcing(Struct, frozen=True):
-    """A request for the probability of each token of `text`, as the answer to `prompt`."""
+class ForceDecode(Job[Answer], frozen=True):
+    """A job that gives the probability of each token of `text`, as the answer to `prompt`."""
 
     prompt: Prompt
     text: str
     alternatives: int = 1
-
-
-class ForceDecode(Job[list[Answer]], frozen=True):
-    batch: tuple[Forcing, ...]
 
 
 @dataclass(frozen=True)
@@ -67,53 +60,19 @@ class LocalEvaluator:
 
     name: str
     detector: Detector
-    batcher: "Batcher"
+    work: Work
     deadline: float
 
     def model_name(self, turn: Turn) -> str:
         return self.name
 
     async def force(self, turn: Turn, text: str) -> Answer:
+        check_length(text)
         try:
             async with asyncio.timeout(self.deadline):
-                return await self.batcher.force(Forcing(turn.prompt, text, self.detector.alternatives))
+                return await self.work(ForceDecode(turn.prompt, text, self.detector.alternatives))
         except TimeoutError:
             raise ComeAgainError(f"The evaluator did not answer in {self.deadline:g} s.") from None
-
-
-class Batcher:
-    """Sends force-decoding jobs to the local model.
-
-    Those that arrive while it is busy form the next batch.
-    """
-
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        self._waiting: list[tuple[Forcing, asyncio.Future[Answer]]] = []
-        self._task: asyncio.Task[None] | None = None
-
-    async def force(self, job: Forcing) -> Answer:
-        check_length(job.text)
-        result = asyncio.get_running_loop().create_future()
-        self._waiting.append((job, result))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        return await result
-
-    async def _drain(self) -> None:
-        while wanted := [entry for entry in self._waiting if not entry[1].done()]:
-            batch, self._waiting = wanted[:BATCH], wanted[BATCH:]
-            try:
-                answers = await self._work(ForceDecode(tuple(job for job, _ in batch)))
-            except Exception as error:
-                answers = [error] * len(batch)
-            for (_, result), answer in zip(batch, answers, strict=True):
-                if result.done():  # Its client has left.
-                    continue
-                if isinstance(answer, Exception):
-                    result.set_exception(answer)
-                else:
-                    result.set_result(answer)
 
 
 def check_length(text: str) -> None:

@@ -133,6 +133,16 @@ class Job(Struct, Generic[Result], frozen=True, tag=True):
     def result_type(cls) -> Any:
         return get_args(vars(cls)["__orig_bases__"][0])[0]
 
+    @property
+    def deadline(self) -> float | None:
+        """The Unix time by which the result is needed. The scheduler refuses a job that would miss it."""
+        return None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the job only prepares for later ones, and so does not use up its owner's turn."""
+        return False
+
 
 class Work(Protocol):
     async def __call__(self, job: Job[Result], /) -> Result:

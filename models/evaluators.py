@@ -13,7 +13,7 @@ import transformers
 
 from ..engine.answer import Alternative, Answer, Token
 from ..engine.errors import ComeAgainError
-from ..engine.evaluator import Forcing
+from ..engine.evaluator import ForceDecode
 from ..engine.prompt import Prompt
 from .loading import load_for_inference, load_pretrained, load_tokenizer
 
@@ -56,7 +56,7 @@ class EvaluatorModel(ABC):
         self._spell = cache(lambda token: tokenizer.decode([token]))
         self._lock = threading.Lock()
 
-    def __call__(self, jobs: Sequence[Forcing]) -> list[Answer]:
+    def __call__(self, jobs: Sequence[ForceDecode]) -> list[Answer]:
         with self._lock:
             encoded = [self._encode_answer(job.text) for job in jobs]
             pieces = [self._pieces(job, ids) for job, (ids, _) in zip(jobs, encoded, strict=True)]
@@ -99,7 +99,7 @@ class EvaluatorModel(ABC):
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         return encoding.input_ids + end, offsets
 
-    def _pieces(self, job: Forcing, answer: list[int]) -> list[_Piece]:
+    def _pieces(self, job: ForceDecode, answer: list[int]) -> list[_Piece]:
         source, opening = self._encode_prompt(job.prompt)
         size = min(MAX_PIECE, self.window // 2)
         pieces = []

@@ -1,16 +1,18 @@
 """Builds the evaluator, which computes token probabilities for text that came without any."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import as_file, files
 
 from ..engine.answer import Answer
 from ..engine.detect import TokenDetector, load_detector
 from ..engine.errors import ComeAgainError, require_extra
-from ..engine.evaluator import BackendEvaluator, Batcher, ForceDecode, LocalEvaluator
+from ..engine.evaluator import BackendEvaluator, ForceDecode, LocalEvaluator
 from ..engine.stages import Evaluator, Work
 from .settings import Settings
 
 JOBS = (ForceDecode,)
+BATCH = 32
+"""The most waiting jobs that the model runs together."""
 DETECTOR_PREFIX = "evaluator:"
 
 SHIPPED = ("openai-community/gpt2", "facebook/bart-large-cnn")
@@ -74,14 +76,13 @@ def describe(settings: Settings) -> list[str]:
     return lines
 
 
-def load_worker(settings: Settings) -> Callable[[ForceDecode], list[Answer]]:
+def load_worker(settings: Settings) -> Callable[[Sequence[ForceDecode]], list[Answer]]:
     if settings.evaluator is None:
         raise ComeAgainError("No local evaluator is loaded here. Name one with --evaluator.")
     require_models()
     from ..models.evaluators import load_evaluator
 
-    model = load_evaluator(full_name(settings.evaluator), settings.device)
-    return lambda job: model(job.batch)
+    return load_evaluator(full_name(settings.evaluator), settings.device)
 
 
 def detector_of(settings: Settings) -> TokenDetector:
@@ -94,4 +95,4 @@ def build(settings: Settings, work: Work, detector: TokenDetector | None = None)
     detector = detector or detector_of(settings)
     if settings.evaluator is None:
         return BackendEvaluator(detector)
-    return LocalEvaluator(full_name(settings.evaluator), detector, Batcher(work), settings.timeout)
+    return LocalEvaluator(full_name(settings.evaluator), detector, work, settings.timeout)

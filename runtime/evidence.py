@@ -50,11 +50,11 @@ def build(settings: Settings, work: Work) -> EvidenceVerifier:
     return EvidenceVerifier(checker, search, settings.evidence_deadline)
 
 
-def jobs_at_once(settings: Settings) -> int:
+def threads(settings: Settings) -> int:
     return CALLS_IN_FLIGHT if settings.checker_url else 1
 
 
-def load_worker(settings: Settings) -> "Worker":
+def load_worker(settings: Settings) -> "CheckerWorker":
     """Builds the checker's worker.
 
     If the settings turn evidence on, the model loads now, so that a failure stops the start. Otherwise it
@@ -62,13 +62,13 @@ def load_worker(settings: Settings) -> "Worker":
     """
     policies = (settings, *settings.models.values(), *settings.keys.values())
     is_on = retrieval.has_source(settings) or any(each.evidence not in (None, "off") for each in policies)
-    worker = Worker(settings)
+    worker = CheckerWorker(settings)
     if is_on and has_checker(settings):
         worker.wait_for(is_english=True)
     return worker
 
 
-class Worker:
+class CheckerWorker:
     """Runs the checker's jobs in the model process. It returns None for a read while the model loads."""
 
     def __init__(self, settings: Settings) -> None:

@@ -30,6 +30,7 @@ from .dialects.codec import Json
 from .exams import Candidate, Exams
 from .exchange import Exchanges, read_request, with_options
 from .launch import Plan, choose_model, launched
+from .local_models import LOCAL_MODELS
 from .policies import Caller, Policies
 from .settings import Settings
 from .upstream import Upstreams, served_names
@@ -284,7 +285,7 @@ def own_stages(reprompter: object = None, verifier: object = None, evaluator: ob
 async def backend_guard(settings: Settings) -> AsyncIterator[Guard]:
     """Yields a guard for a command that only calls the backend, and needs none of the stages' extras."""
     plain = settings.model_copy(update={"reprompt": "off"})
-    with launched(plain, given=model_service.STAGES, backend_now=True) as plan:
+    with launched(plain, given=LOCAL_MODELS, backend_now=True) as plan:
         async with Guard(plan.given, plan=plan) as guard:
             yield guard
 

@@ -28,8 +28,8 @@ from .backend import Connections, ServedBackend
 from .children import Child
 from .dialects import Chat
 from .exams import Candidate, Exams, describe_all, state_folder
+from .local_models import LOCAL_MODELS
 from .logs import log_as_json
-from .model_service import STAGES
 from .policies import Caller, Policies
 from .settings import DEFAULT_MODEL, Settings
 from .upstream import served_names
@@ -71,7 +71,7 @@ class Plan:
         """Raises if a stage in use lacks its extra or its files."""
         for stage in stages_in_use(self, policies):
             if stage == "retrieval" or not settings.model_service:
-                STAGES[stage].check_extras(settings)
+                LOCAL_MODELS[stage].check_extras(settings)
 
     def require_thresholds(self, policies: Policies) -> None:
         """Raises if any `block` policy would use a threshold that was chosen for another model."""
@@ -279,7 +279,8 @@ def _describe(plan: Plan, stages: list[str]) -> Iterator[str]:
     else:
         yield "Evidence: for requests that may hold some, in a context, a message or a tool result."
     for stage in ("evidence", "retrieval", "self_check"):
-        yield from (f"  {line}" for line in STAGES[stage].describe(settings)) if stage in stages else ()
+        if stage in stages:
+            yield from (f"  {line}" for line in LOCAL_MODELS[stage].describe(settings))
     yield from evaluator.describe(settings)
 
 

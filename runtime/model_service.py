@@ -18,8 +18,7 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
-from types import ModuleType
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -28,7 +27,7 @@ import msgspec
 from ..engine.errors import ComeAgainError, Overloaded
 from ..engine.record import encode
 from ..engine.stages import Job, Result
-from . import evaluator, evidence, reprompt, retrieval, self_check
+from .local_models import LOCAL_MODELS, scheduler_of
 from .logs import log_as_json
 from .scheduler import JOBS_A_TURN, Scheduler
 from .settings import Settings
@@ -36,10 +35,6 @@ from .settings import Settings
 if TYPE_CHECKING:
     from aiohttp import web
 
-STAGES: dict[str, ModuleType] = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (evidence, retrieval, self_check, reprompt, evaluator)
-}
 MAX_JOB_BYTES = 128 * 1024 * 1024
 
 log = logging.getLogger("comeagain")
@@ -72,12 +67,12 @@ class Models:
     async def __call__(self, job: Job[Result], /) -> Result:
         kind, sender = type(job), requester.get() or Requester()
         headers = {"x-owner": sender.owner.encode("unicode_escape").decode()}
-        if expires := getattr(job, "expires", None):
+        if job.deadline:
             # The service's clock may differ from ours.
-            headers["x-seconds-left"] = repr(expires - time.time())
+            headers["x-seconds-left"] = repr(job.deadline - time.time())
             headers["x-turn-begun"] = str(int(sender.jobs_done % JOBS_A_TURN > 0))
         data = await self._post(f"/jobs/{kind.__name__}", encode(job), headers)
-        if expires and not getattr(job, "is_ahead", False):
+        if job.deadline and not job.is_ahead:
             sender.jobs_done += 1
         return _result_decoder(kind).decode(data)
 
@@ -135,12 +130,10 @@ async def serve(settings: Settings, listener: socket.socket, stages: list[str]) 
     from aiohttp import web
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-    at_once = {"evidence": evidence.jobs_at_once(settings)}
-    queues = {
-        name: Scheduler(partial(stage.load_worker, settings), at_once.get(name, 1))
-        for name, stage in STAGES.items()
+    queues = {name: scheduler_of(name, settings) for name in LOCAL_MODELS}
+    jobs = {
+        kind.__name__: (kind, queues[name]) for name, model in LOCAL_MODELS.items() for kind in model.JOBS
     }
-    jobs = {kind.__name__: (kind, queues[name]) for name, stage in STAGES.items() for kind in stage.JOBS}
     key = settings.model_service_key
     expected = f"Bearer {key.get_secret_value()}".encode() if key else None
 
@@ -153,12 +146,11 @@ async def serve(settings: Settings, listener: socket.socket, stages: list[str]) 
         if queue is None:
             return web.Response(status=404, text="The model service runs another version of Come Again.")
         try:
-            job, header = (
-                kind and msgspec.msgpack.decode(await request.read(), type=kind),
-                request.headers.get,
-            )
-            seconds, begun = float(header("x-seconds-left", math.inf)), header("x-turn-begun") == "1"
-            return web.Response(body=encode(await queue.run(job, header("x-owner", ""), seconds, begun)))
+            job = kind and msgspec.msgpack.decode(await request.read(), type=kind)
+            owner = request.headers.get("x-owner", "")
+            seconds = float(request.headers.get("x-seconds-left", math.inf))
+            begun = request.headers.get("x-turn-begun") == "1"
+            return web.Response(body=encode(await queue.run(job, owner, seconds, begun)))
         except TimeoutError:
             return web.Response(status=504)
         except ComeAgainError as error:

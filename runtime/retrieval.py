@@ -48,8 +48,8 @@ def build(settings: Settings, work: Work) -> Search:
     return Search(list(_web(settings)), cache(lambda folder: _index(Path(folder), meanings)))
 
 
-def load_worker(settings: Settings) -> "Worker":
-    worker = Worker(settings.device)
+def load_worker(settings: Settings) -> "VectorSearch":
+    worker = VectorSearch(settings.device)
     if is_installed(*_EMBEDDINGS):
         for folder in settings.indexes:
             if worker.snapshot(str(folder.absolute())).marker.embeddings:
@@ -57,7 +57,7 @@ def load_worker(settings: Settings) -> "Worker":
     return worker
 
 
-class Worker:
+class VectorSearch:
     """Runs vector searches in the model process. It returns only keys and scores, never document text."""
 
     def __init__(self, device: str) -> None:

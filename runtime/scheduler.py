@@ -24,8 +24,6 @@ HEADROOM = 1.3
 STUCK_SECONDS = 600
 """How long past its deadline a running job counts as hung."""
 
-Worker = Callable[[Any], Any]
-
 
 @dataclass(eq=False, slots=True)
 class _Entry:
@@ -53,14 +51,18 @@ class Scheduler:
     # Importing torch and transformers from two threads at once can deadlock.
     _loading = threading.Lock()
 
-    def __init__(self, load: Callable[[], Worker], at_once: int = 1) -> None:
-        """`at_once` is above 1 for a worker that only waits for another server."""
+    def __init__(self, load: Callable[[], Callable[[Any], Any]], threads: int = 1, batch: int = 1) -> None:
+        """`threads` is above 1 for a worker that only waits for another server.
+
+        With `batch` above 1, the worker takes a list of up to that many waiting jobs, and returns a list.
+        """
         self.busy_seconds = 0.0
         self.outcomes = {"done": 0, "failed": 0, "refused": 0}
         self._load = load
         self._worker: Any = None
-        self._at_once = at_once
-        self._threads = ThreadPoolExecutor(at_once)
+        self._at_once = threads
+        self._batch = batch
+        self._threads = ThreadPoolExecutor(threads)
         self._line: list[_Entry] = []
         self._turn = 0
         self._runners: list[asyncio.Task[None]] = []
@@ -122,28 +124,35 @@ class Scheduler:
 
     async def _drain(self) -> None:
         while self._line:
-            entry = self._line.pop(0)
-            self._turn = max(self._turn, entry.turn)
+            entries = self._line[: self._batch]
+            del self._line[: self._batch]
+            self._turn = max(self._turn, entries[-1].turn)
             began = time.monotonic()
-            self._running.add(entry)
-            outcome = await asyncio.wrap_future(self._threads.submit(self._work, entry.job))
-            self._running.discard(entry)
+            self._running.update(entries)
+            results = await asyncio.wrap_future(self._threads.submit(self._work, entries))
+            self._running.difference_update(entries)
             seconds = time.monotonic() - began
             self.busy_seconds += seconds / self._at_once
-            if entry.deadline < math.inf:
-                self._recent.append(_Done(seconds, entry.turn > 0))
-            failed = isinstance(outcome, Exception)
-            self.outcomes["failed" if failed else "done"] += 1
-            if not entry.result.cancelled():
-                (entry.result.set_exception if failed else entry.result.set_result)(outcome)
+            for entry, result in zip(entries, results, strict=True):
+                self._settle(entry, result, seconds / len(entries))
             self._shed()
 
-    def _work(self, job: Any) -> Any:
-        """Runs a job, and returns its result or its exception."""
+    def _settle(self, entry: _Entry, result: Any, seconds: float) -> None:
+        if entry.deadline < math.inf:
+            self._recent.append(_Done(seconds, entry.turn > 0))
+        failed = isinstance(result, Exception)
+        self.outcomes["failed" if failed else "done"] += 1
+        if not entry.result.cancelled():
+            (entry.result.set_exception if failed else entry.result.set_result)(result)
+
+    def _work(self, entries: list[_Entry]) -> list[Any]:
+        """Runs the entries' jobs, and returns each one's result or exception."""
         try:
             if self._worker is None:
                 with self._loading:
                     self._worker = self._worker or self._load()
-            return None if job is None else self._worker(job)
+            jobs = [entry.job for entry in entries if entry.job is not None]
+            results = iter(self._worker(jobs) if self._batch > 1 else map(self._worker, jobs))
+            return [None if entry.job is None else next(results) for entry in entries]
         except Exception as error:
-            return error
+            return [error] * len(entries)

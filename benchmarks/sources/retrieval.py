@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.verify.search import Query
-from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, Worker, open_indexer
+from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, open_indexer
 from comeagain.sources.index import DocumentIndex
 
 
@@ -86,7 +86,7 @@ async def main(options: argparse.Namespace) -> None:
     (work / f"{options.part}.json").write_text(
         json.dumps([(*case[:3], sorted(case.files)) for case in cases])
     )
-    worker = Worker("cpu")
+    worker = VectorSearch("cpu")
 
     async def run(job: Any) -> Any:
         return worker(job)

@@ -32,6 +32,10 @@ class Read(Job[Risks | None], frozen=True):
     expires: float = 0.0
 
     @property
+    def deadline(self) -> float | None:
+        return self.expires or None
+
+    @property
     def is_ahead(self) -> bool:
         """Whether this job only encodes the evidence windows, before there is an answer."""
         return not self.stretch.text

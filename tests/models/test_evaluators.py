@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.evaluator import Forcing
+from comeagain.engine.evaluator import ForceDecode
 from comeagain.engine.prompt import Prompt
 from comeagain.models.evaluators import load_evaluator
 from support.calibration import WINDOW, tiny_evaluator
@@ -30,7 +30,7 @@ def evaluator(request):
 
 
 def force(evaluator, question, text, alternatives=1, system=None):
-    return evaluator([Forcing(Prompt.of(question, system), text, alternatives)])[0]
+    return evaluator([ForceDecode(Prompt.of(question, system), text, alternatives)])[0]
 
 
 def logprobs(answer):
@@ -69,7 +69,7 @@ def test_a_chat_template_is_used_even_if_it_refuses_system_messages(tmp_path):
 
 def test_company_in_a_batch_changes_nothing(evaluator):
     pairs = [("Who?", "Ada"), ("Where was it?", "In Bath, I think"), ("Who?", "Not Ada"), ("", "")]
-    together = evaluator([Forcing(Prompt.of(question), text) for question, text in pairs])
+    together = evaluator([ForceDecode(Prompt.of(question), text) for question, text in pairs])
     for answer, pair in zip(together, pairs, strict=True):
         assert logprobs(answer) == pytest.approx(logprobs(force(evaluator, *pair)), abs=1e-4)
 

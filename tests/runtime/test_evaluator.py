@@ -1,17 +1,13 @@
-import asyncio
-from functools import partial
-
 import pytest
 from msgspec.structs import replace
 
-from comeagain.engine.answer import Answer
 from comeagain.engine.detect import load_detector, save_detector
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.evaluator import Batcher, Forcing
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.stages import Turn
 from comeagain.runtime import evaluator
 from comeagain.runtime.guard import served_model
+from comeagain.runtime.local_models import scheduler_of
 from comeagain.runtime.settings import Settings
 from support.calibration import tiny_evaluator
 
@@ -39,31 +35,11 @@ def test_the_classifier_of_another_evaluator_is_refused(tmp_path):
 
 async def test_a_local_model_scores_text_without_the_backend(tmp_path):
     settings = Settings(evaluator=tiny_evaluator(tmp_path), evaluator_detector="default")
-    stage = evaluator.build(settings, partial(asyncio.to_thread, evaluator.load_worker(settings)))
+    stage = evaluator.build(settings, scheduler_of("evaluator", settings).run)
     answer = await stage.force(Turn(FRANCE, model=None), "It is Lyon.")
     assert 0 < stage.detector.read(FRANCE).finish(answer).score <= 1
     with pytest.raises(ComeAgainError, match="50,001 characters"):
         await stage.force(Turn(FRANCE, model=None), "x" * 50_001)
-
-
-async def test_waiting_jobs_share_a_batch_and_outlive_failures_and_clients_who_leave():
-    batches = []
-
-    async def work(decode):
-        jobs = decode.batch
-        batches.append([job.text for job in jobs])
-        if jobs[0].text == "bad":
-            raise ComeAgainError("The model failed.")
-        leaving.cancel()
-        await asyncio.sleep(0)
-        return [Answer(job.text) for job in jobs]
-
-    batcher = Batcher(work)
-    with pytest.raises(ComeAgainError, match="The model failed"):
-        await batcher.force(Forcing(FRANCE, "bad"))
-    leaving, *staying = (asyncio.create_task(batcher.force(Forcing(FRANCE, text))) for text in "abc")
-    assert [answer.text for answer in await asyncio.gather(*staying)] == ["b", "c"]
-    assert batches == [["bad"], ["a", "b", "c"]]
 
 
 @pytest.mark.server

@@ -10,7 +10,7 @@ from comeagain.engine.errors import ComeAgainError, Overloaded
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.stages import Grounding, Turn
 from comeagain.runtime import retrieval
-from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, Worker, choose_embeddings, open_indexer
+from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, choose_embeddings, open_indexer
 
 pytestmark = pytest.mark.anyio
 
@@ -29,7 +29,7 @@ def index(tmp_path_factory):
 
 
 async def search(folder, *said, worker=None):
-    worker = worker or Worker("cpu")
+    worker = worker or VectorSearch("cpu")
 
     async def work(job):
         return worker(job)
@@ -83,7 +83,7 @@ def test_a_model_that_cannot_be_had_stops_only_those_who_asked_for_it(tmp_path, 
 
 
 async def test_embeddings_can_be_added_later_and_follow_each_change(tmp_path):
-    folder, documents, worker = tmp_path / "index", tmp_path / "documents", Worker("cpu")
+    folder, documents, worker = tmp_path / "index", tmp_path / "documents", VectorSearch("cpu")
     documents.mkdir()
     shutil.copy(HELP_CENTRE / "data.md", documents)
     update(folder, documents, "off")

@@ -98,6 +98,18 @@ async def test_a_job_that_nobody_waits_for_is_not_run(line):
     assert line.worker.passes == [["kept"]]
 
 
+async def test_waiting_jobs_share_a_batch_and_outlive_failures_and_clients_who_leave():
+    worker = Worker()
+    queue = Scheduler(lambda: worker.read, batch=3)
+    with pytest.raises(ValueError, match="bad"):
+        await queue.run("bad")
+    leaving, *staying = (asyncio.create_task(queue.run(job)) for job in ("a", None, "b", "c"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert await asyncio.gather(*staying) == [None, "B", "C"]
+    assert worker.passes == [["bad"], ["a", "b"], ["c"]]
+
+
 async def test_a_job_with_no_deadline_is_not_put_off_by_later_ones_that_have_one(line):
     await line.finish(await line.hold(("load", "ann"), *[(f"a{n}", "ann", 100) for n in range(3)]))
     assert line.worker.passes[0] == ["load"]
