@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from ..engine.answer import Answer
@@ -24,7 +23,6 @@ from .client import Client
 from .ledger import Entry
 from .relay import Relay
 from .services import Services
-from .store import Promise
 
 _FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
 _BYTES_A_TOKEN = 400
@@ -101,7 +99,6 @@ class Guarded:
     entry: Entry | None = None
     identified_at: float = 0.0
     """When the response got its id. Together with the id and the owner, this identifies the record."""
-    promise: Promise | None = None
     is_interrupted: bool = False
 
     async def check_ids(self) -> None:
@@ -156,7 +153,7 @@ class Guarded:
         ledger.note(client.caller.owner, self.response_id, self.entry)
         self.identified_at = time.time()
         if self.services.store:
-            self.promise = self.services.store.promise(partial(self._without_verdict, "pending"))
+            self.services.store.add(self._without_verdict("pending"))
         return None if self.response_id == given else self.response_id
 
     def report(self) -> None:
@@ -167,10 +164,10 @@ class Guarded:
         attempt = max(attempts, key=lambda each: each.verdict.risk, default=None)
         if attempt:
             self._note(attempt.verdict)
-        if services.store and self.promise:
+        if services.store and self.identified_at:
             keeps_text = services.store.keeps_text
             record = self._record(attempt, keeps_text) if attempt else self._without_verdict("interrupted")
-            services.store.add(record, self.promise)
+            services.store.add(record)
         if client.trace:
             client.trace.add_exchange(self.exchange, self.response_id)
             if attempt:

@@ -267,7 +267,7 @@ class Run:
             assert reply.status in (404, 503), f"{team} read another's record: {await reply.text()}"
 
     async def review(self, response_id: str, team: str, asked_at: float, erase: bool) -> None:
-        """It may fail only while the store is away, or if the record died with the worker that held it."""
+        """It may fail only while the store is away."""
         path, began = f"/v1/hallucination/{response_id}", time.monotonic()
         method, path, body = (
             ("DELETE", path, None) if erase else ("POST", f"{path}/feedback", {"hallucinated": True})
@@ -284,8 +284,7 @@ class Run:
             assert reply.status in (200, 404), text
             self.erased.add(response_id)
         elif reply.status == 404:
-            is_excused = self.store_back_at > asked_at or self.worker_killed(asked_at - 1, time.monotonic())
-            assert is_excused, f"No part was killed, and: {text}"
+            assert self.store_back_at > asked_at, f"The store was up, and: {text}"
         else:
             assert reply.status == 200, text
             self.labelled.add(response_id)
@@ -328,12 +327,14 @@ class Run:
                 self.store_back_at = time.monotonic()
 
     def audit_store(self) -> None:
-        """Only a killed worker may take verdicts with it: those that it had not written yet."""
+        """Every answer has its record. Only one whose worker was killed during its checks has no verdict."""
         missing = dict(self.answered)
         with psycopg.connect(self.deployment.store) as database:
             both = "SELECT id FROM comeagain_records {} UNION SELECT id FROM comeagain_pending {}"
             stored = {name for (name,) in database.execute(both.format("", ""))}
             assert not stored & self.erased, f"Erased, and still stored: {stored & self.erased}"
+            unknown = self.answered.keys() - stored - self.in_doubt
+            assert not unknown, f"{len(unknown)} records were lost, such as {min(unknown)}"
             having = (f"WHERE seq IN (SELECT {own} FROM comeagain_labels)" for own in ("record", "pending"))
             labelled = {name for (name,) in database.execute(both.format(*having))}
             assert self.labelled <= labelled, f"Labels were lost: {self.labelled - labelled}"
@@ -350,7 +351,7 @@ class Run:
             if not self.worker_killed(ended - 1, ended + QUEUED_SECONDS)
         ]
         assert not lost, f"{len(lost)} verdicts were lost, such as {lost[0]}: {self.answered[lost[0]]}"
-        print(f"Stored: {stored:,}. Died with a worker: {len(missing):,}.")
+        print(f"Stored: {stored:,}. Pending, as their worker died: {len(missing):,}.")
         print(f"Labels kept: {len(self.labelled):,}. Erased: {len(self.erased):,}.")
         print(f"Replies to them: {dict(sorted(self.reviews.items()))}")
         print(f"Keys revoked: {self.generation}.")

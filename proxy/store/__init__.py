@@ -1,32 +1,30 @@
 """Keeps verdicts and their labels, in SQLite, PostgreSQL or Redis."""
 
+import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 
 from ...engine.errors import ComeAgainError, require_extra
 from ...engine.record import Record
 from ...runtime.settings import Settings
 from .database import DAY, Database, Query, Retention, StoreUnavailable
 from .failures import Operation
-from .sqlite import SqliteDatabase
+from .sqlite import IN_MEMORY, SqliteDatabase
 from .store import Store
-from .write_queue import Promise
 
-__all__ = [
-    "DEFAULT_LOCATION",
-    "Promise",
-    "Query",
-    "Store",
-    "StoreUnavailable",
-    "open_store",
-    "read",
-    "read_labelled",
-]
+__all__ = ["DEFAULT_LOCATION", "Query", "Store", "StoreUnavailable", "open_store", "read", "read_labelled"]
 
-DEFAULT_LOCATION = os.path.join(
-    os.environ.get("XDG_STATE_HOME") or "~/.local/state", "comeagain", "verdicts.db"
-)
+_PASSWORD = re.compile(r":[^:/]*@|password=[^&]*")
+
+
+def _state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "comeagain")
+
+
+DEFAULT_LOCATION = str(_state_folder() / "verdicts.db")
 
 
 def open_store(settings: Settings, on_error: Callable[[Operation], None] = lambda _: None) -> Store | None:
@@ -35,7 +33,17 @@ def open_store(settings: Settings, on_error: Callable[[Operation], None] = lambd
         return None
     labelled = settings.store_labelled_days and settings.store_labelled_days * DAY
     retention = Retention(settings.store_days * DAY, labelled, settings.store_max_records)
-    return Store(_locate(settings.store, retention), settings.store_text, on_error)
+    database = _locate(settings.store, retention)
+    return Store(database, _spool_folder(database, settings.store or ""), settings.store_text, on_error)
+
+
+def _spool_folder(database: Database, location: str) -> Path | None:
+    """Returns the folder in which the workers of one store and machine keep their unwritten records."""
+    if isinstance(database, SqliteDatabase):
+        return None if database.description == IN_MEMORY else Path(f"{database.description}-spool").absolute()
+    # The folder must stay the same when the password is changed.
+    name = hashlib.sha256(os.fsencode(_PASSWORD.sub("", location))).hexdigest()[:16]
+    return Path(os.path.expanduser(_state_folder() / "spool" / name))
 
 
 def read(location: str | None, query: Query) -> Iterator[Record]:

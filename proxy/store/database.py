@@ -30,6 +30,8 @@ LEASE_SECONDS = 30 * 60
 PAGE_BYTES = 16 * 1024 * 1024
 PENDING_SECONDS = 3600
 """After this long, a pending record's worker is presumed dead, and the record becomes `interrupted`."""
+ANY_OWNER = "*"
+"""The owner of a tombstone that covers all owners, for a reviewer's erasure of an unwritten record."""
 PRUNE_ROWS = 1000
 """The most rows pruned in one step, so that pruning does not hold up verdicts or feedback."""
 
@@ -126,7 +128,7 @@ class Row(Struct, gc=False):
     is_pending: bool = False
     """True for a placeholder whose verdict is still to come."""
     was_pending: bool = False
-    """True if a placeholder with the same id, owner and time was queued. This row inherits its labels."""
+    """True if a placeholder with the same id, owner and time may be stored. This row inherits its labels."""
     response_id: str | None = None
     """The id that the client knows, if the row had to be renamed."""
     metadata: dict[str, str] = {}
@@ -340,8 +342,8 @@ class Database(Protocol):
     def write(self, rows: Sequence[Row]) -> None:
         """Writes a batch of rows.
 
-        Only a pending row is ever replaced, and a row whose id is taken is `renamed`. A row is skipped if it
-        is already stored, or if its id was erased after the client received it.
+        Only a placeholder without a verdict is ever replaced, and a row whose id is taken is `renamed`. A row
+        is skipped if it is already stored, or if its id was erased after the client received it.
         """
         ...
 
@@ -350,7 +352,7 @@ class Database(Protocol):
         ...
 
     def erased_at(self, owner: str, response_id: str) -> float | None:
-        """Returns when this id was last erased, or None."""
+        """Returns when this id was last erased, for this owner or for `ANY_OWNER`, or None."""
         ...
 
     def label(self, record: Record, label: Label) -> list[Label] | None:

@@ -9,7 +9,7 @@ from ...engine.errors import ComeAgainError
 
 WARNING_SECONDS = 30.0
 
-Operation = Literal["write", "retry", "read", "feedback", "erase", "cache", "prune"]
+Operation = Literal["write", "retry", "read", "feedback", "erase", "cache", "prune", "spool"]
 """The label of a failure. `write` is a lost verdict, and `retry` a failed batch that will be tried again."""
 
 log = logging.getLogger("comeagain")

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from ...engine.errors import ComeAgainError
 from ...engine.record import Erasure, Label, Record, encode
 from . import redis_upgrade
 from .database import (
+    ANY_OWNER,
     CACHE_SECONDS,
     DAY,
     FORMAT_VERSION,
@@ -165,8 +167,8 @@ class RedisDatabase(RedisQueries):
         """Writes rows. Returns the finished rows that were added, and the rows whose id is already taken."""
         cells: list[Any] = []
         for row in rows:
-            given = key_of(row.owner, row.response_id or row.id)
-            cells += key_of(row.owner, row.id), given, row.time, row.body
+            given = (key_of(owner, row.response_id or row.id) for owner in (row.owner, ANY_OWNER))
+            cells += key_of(row.owner, row.id), *given, row.time, row.body
             cells += facts_of(row), origin_of(row), int(row.is_pending)
         results = list(zip(rows, self._run(ADD, self._lifetime, *cells) if rows else (), strict=True))
         added = [row for row, result in results if result > 0 and not row.is_pending]
@@ -174,7 +176,8 @@ class RedisDatabase(RedisQueries):
 
     def erased_at(self, owner: str, response_id: str) -> float | None:
         with self._connected() as client:
-            return client.zscore(TOMBSTONES, key_of(owner, response_id))
+            times = [client.zscore(TOMBSTONES, key_of(each, response_id)) for each in (owner, ANY_OWNER)]
+        return max(filter(None, times), default=None)
 
     def label(self, record: Record, label: Label) -> list[Label] | None:
         key = key_of(record.owner, record.id)
@@ -188,7 +191,9 @@ class RedisDatabase(RedisQueries):
         key = key_of(record.owner, record.id)
         if found := self._fetch([key]):
             history = found[0].labels
-            self._run(UNLABEL, key, encode(history[undo.position_in(history)]), self._lifetime)
+            label = history[undo.position_in(history)]
+            erased_at = [] if label.comment is None else [time.time()]
+            self._run(UNLABEL, key, encode(label), self._lifetime, *erased_at)
             found = self._fetch([key])
         return found[0].labels if found else None
 

@@ -79,16 +79,17 @@ local function add_label(key, label)
 end
 """
 
-# Takes the lifetime, and of each record its key, the key that its client knows, its time, its body, its
-# facts, its origin and whether it is pending. Gives 1 if it was added, 0 if it was there or is erased, and -1
-# if its key is taken.
+# Takes the lifetime, and of each record its key, the key that its client knows, that key for any owner, its
+# time, its body, its facts, its origin and whether it is pending. Gives 1 if it was added, 0 if it was there
+# or is erased, and -1 if its key is taken.
 ADD = f"""{PRELUDE}
+local function erased_at(key) return tonumber(redis.call('ZSCORE', tombstones, key) or -1) end
 local results = {{}}
-for i = 2, #ARGV, 7 do
-    local key, given, time, body, facts, origin, is_pending = unpack(ARGV, i, i + 6)
+for i = 2, #ARGV, 8 do
+    local key, given, anyones, time, body, facts, origin, is_pending = unpack(ARGV, i, i + 7)
     local held = redis.call('HMGET', record(key), 'time', 'pending')
     local result = 0
-    if tonumber(time) <= tonumber(redis.call('ZSCORE', tombstones, given) or -1) then
+    if tonumber(time) <= math.max(erased_at(given), erased_at(anyones)) then
         result = 0
     elseif not held[1] then
         add(key, time, body, ARGV[1])
@@ -120,9 +121,10 @@ LABEL = f"""{PRELUDE}
 add_label(ARGV[1], ARGV[2])
 if redis.call('EXISTS', record(ARGV[1])) == 1 then add_origin(ARGV[1], ARGV[3], '+inf') end
 """
-# Takes a key, one of its labels as it is stored, and the lifetime of a record that has no label.
+# Takes a key, one of its labels as it is stored, the lifetime of a record that has no label, and the time if
+# the label has a comment. A comment leaves a tombstone that is no record's, so that the files are rewritten.
 UNLABEL = f"""{PRELUDE}
-local key, label, lifetime = unpack(ARGV)
+local key, label, lifetime, time = unpack(ARGV)
 local labels = {{}}
 for number = 1, tonumber(redis.call('HGET', record(key), 'labels') or 0) do
     labels[number] = redis.call('HGET', record(key), 'label:' .. number)
@@ -135,6 +137,7 @@ for position = #labels, 1, -1 do
             redis.call('HSET', record(key), 'label:' .. number, labels[number])
         end
         redis.call('HSET', record(key), 'labels', #labels)
+        if time then redis.call('ZADD', tombstones, time, 'comment') end
         if #labels == 0 then
             redis.call('ZREM', labelled, key)
             redis.call('ZREM', with_text, key)

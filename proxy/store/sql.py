@@ -12,6 +12,7 @@ from msgspec import structs
 from ...engine.record import Erasure, Label, Record, encode
 from .bodies import read_body
 from .database import (
+    ANY_OWNER,
     CACHE_SECONDS,
     LEASE_SECONDS,
     PENDING_SECONDS,
@@ -43,6 +44,7 @@ from .sql_records import (
 from .sql_statements import Execute, delete, insert, marks
 
 _KNOWN_AS = "owner = ? AND (id = ? OR response_id = ?)"
+_KEEP = "ON CONFLICT DO NOTHING"
 _DRAWS = 3
 """How many times a sample is drawn if other readers lease its records at the same moment."""
 
@@ -88,11 +90,12 @@ class SqlDatabase(SqlQueries):
         with self._writing() as execute:
             pending = not_erased(execute, [row for row in rows if row.is_pending])
             cells = [(row.id, row.owner, row.time, row.body) for row in pending]
-            insert(execute, "comeagain_pending (id, owner, time, body)", cells, "ON CONFLICT DO NOTHING")
+            insert(execute, "comeagain_pending (id, owner, time, body)", cells, _KEEP)
             finished = [row for row in rows if not row.is_pending]
             names = {(row.id, row.owner, row.time) for row in finished if row.was_pending}
             ids = [name for name, _, _ in names]
             earlier = self._pending(execute, f"id IN {marks(len(ids))}", *ids) if ids else []
+            earlier += self._reopen(execute, [row for row in finished if row.was_pending])
             counts = tally(add_rows(execute, finished, self._locking))
             self._hand_over(execute, [row for row in earlier if row[1:4] in names])
             add_counts(execute, [(*key, count) for key, count in counts.items()])
@@ -116,6 +119,25 @@ class SqlDatabase(SqlQueries):
         add_rows(execute, [Row.of(structs.replace(each, unfinished="interrupted")) for each in records])
         self._hand_over(execute, pending)
 
+    def _reopen(self, execute: Execute, rows: list[Row]) -> list[Any]:
+        """Undoes `_give_up` for rows whose verdict has come after all, and returns their new pending rows."""
+        unscored = f"(id IN {marks(len(rows))} OR response_id IN {marks(len(rows))}) AND score IS NULL"
+        ids = [row.id for row in rows]
+        bodies = {(row.id, row.owner, row.time): row.body for row in rows}
+        reopened = []
+        for seq in self._numbers(execute, unscored, *ids, *ids) if rows else ():
+            record = read_stored(execute, seq)
+            key = plain(record.id), record.owner, record.time
+            # A row that has no verdict itself may be written twice, and must count once.
+            if record.verdict.reason != "unfinished" or bodies.get(key) in (None, encode(record)):
+                continue
+            insert(execute, "comeagain_pending (id, owner, time, body)", [(*key, bodies[key])], _KEEP)
+            reopened += self._pending(execute, "id = ? AND owner = ? AND time = ?", *key)
+            moved = "UPDATE comeagain_labels SET pending = ?, record = NULL WHERE record = ?"
+            execute(moved, [reopened[-1][0], seq])
+            self._delete_records(execute, [seq])
+        return reopened
+
     def find(self, owners: tuple[str, ...] | None, response_id: str) -> Record | None:
         where, parameters = filters(Query(owners=owners))
         name = plain(response_id)
@@ -129,8 +151,8 @@ class SqlDatabase(SqlQueries):
             return next(chain(read_records(execute, rows.fetchall()), pending), None)
 
     def erased_at(self, owner: str, response_id: str) -> float | None:
-        statement = "SELECT max(time) FROM comeagain_tombstones WHERE id = ? AND owner = ?"
-        return self._select(statement, plain(response_id), owner)[0][0]
+        statement = "SELECT max(time) FROM comeagain_tombstones WHERE id = ? AND owner IN (?, ?)"
+        return self._select(statement, plain(response_id), owner, ANY_OWNER)[0][0]
 
     def _holder_of_labels(self, execute: Execute, record: Record) -> tuple[str, int] | None:
         """Locks a record, and returns the column (`record` or `pending`) and `seq` that its labels use."""

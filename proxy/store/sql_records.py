@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ...engine.record import Record
 from .bodies import read_body
-from .database import MAX_METADATA, Row, metadata_of
+from .database import ANY_OWNER, MAX_METADATA, Row, metadata_of
 from .sql_labels import add_label, labels_of, repeat_label
 from .sql_statements import ROWS_PER_INSERT, Execute, insert, marks
 
@@ -73,7 +73,9 @@ def metadata_numbers(execute: Execute, records: list[int]) -> list[int]:
 def not_erased(execute: Execute, rows: list[Row]) -> list[Row]:
     """Returns the rows that no tombstone covers."""
     erased = {(name, owner): when for name, owner, when in _by_id(execute, "owner, time", rows, "tombstones")}
-    return [row for row in rows if row.time > erased.get((row.id, row.owner), -1)]
+    return [
+        row for row in rows if all(row.time > erased.get((row.id, own), -1) for own in (row.owner, ANY_OWNER))
+    ]
 
 
 def _with_free_ids(execute: Execute, rows: Sequence[Row], locking: str = "") -> tuple[list[Row], list[Row]]:

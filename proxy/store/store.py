@@ -7,16 +7,17 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from ...engine.record import Erasure, Label, Record
 from ...engine.stages import SharedCache
 from ...engine.verdict import Verdict
 from .bodies import read_body
-from .database import Database, Row, StoreUnavailable, Undo
+from .database import ANY_OWNER, Database, Row, StoreUnavailable, Undo
 from .failures import Failures, Operation
 from .threads import Result, TimeLimit
-from .write_queue import Promise, WriteQueue
+from .write_queue import WriteQueue
 
 PRUNE_SECONDS = 5.0
 POLL_SECONDS = 0.05
@@ -43,14 +44,17 @@ class Store:
     its own kind of call.
     """
 
-    def __init__(self, database: Database, keep_text: bool, on_error: Callable[[Operation], None]) -> None:
+    def __init__(
+        self, database: Database, spool: Path | None, keep_text: bool, on_error: Callable[[Operation], None]
+    ) -> None:
+        """`spool` is the folder that keeps unwritten records safe from a kill."""
         self.database = database
         self.keeps_text = keep_text
         self.description = f"{database.description}, {'with' if keep_text else 'without'} text"
         self.on_erase: Callable[[str, str], None] = lambda owner, response_id: None
         """Called after each erasure on this worker, so that other copies of the response can be dropped."""
         self._failures = Failures(database.description, on_error)
-        self._queue = WriteQueue(database, keep_text, self._failures)
+        self._queue = WriteQueue(database, spool, keep_text, self._failures)
         self._editor = ThreadPoolExecutor(1, "store editor")
         self._pruner = ThreadPoolExecutor(1, "store pruner")
         self._finders = ThreadPoolExecutor(4, "store finder")
@@ -81,13 +85,13 @@ class Store:
                 )
         self.database.close()
 
-    def promise(self, stand_in: Callable[[], Record]) -> Promise:
-        """Announces a record before its id is given out, so that any worker can label or erase it."""
-        return self._queue.promise(stand_in)
+    def add(self, record: Record) -> None:
+        """Queues a record without waiting or raising. If the database is down, a bounded backlog is kept.
 
-    def add(self, record: Record, promise: Promise | None = None) -> None:
-        """Queues a record without waiting or raising. If the database is down, a bounded backlog is kept."""
-        self._queue.add(record, promise)
+        Add a pending record before its id is given out, so that any worker can label or erase it even if this
+        one is killed. The finished record replaces it, and must have the same id, owner and time.
+        """
+        self._queue.add(record)
 
     async def flush(self) -> bool:
         """Writes the queued records, and returns whether that succeeded."""
@@ -145,15 +149,20 @@ class Store:
     ) -> Record | None:
         """Erases a record and returns it as it was, or None if it was not found.
 
-        With `keep_reviews`, reviewers keep their labels and see who erased it. A client's unknown id also
-        gets a tombstone, since the record may still be in another worker's queue.
+        With `keep_reviews`, reviewers keep their labels and see who erased it. An unknown id also gets
+        a tombstone, since the record may still be in another worker's queue.
         """
         with self._within(REPLY_SECONDS, "erase") as limit:
             record = await self._find(owners, response_id, limit, SETTLE_SECONDS)
             erasure = Erasure(by, time.time())
-            if erased := record or _unwritten(owners, response_id, erasure.time):
-                await limit.run(self._editor, self.database.erase, erased, erasure, keep_reviews)
-                self.on_erase(erased.owner, response_id)
+            erased = record or _unwritten(owners, response_id, erasure.time)
+            await limit.run(self._editor, self.database.erase, erased, erasure, keep_reviews)
+            # With no owner to go by, the database cannot erase a record that was written since the search.
+            if erased.owner == ANY_OWNER and (
+                record := await limit.run(self._finders, self.database.find, None, response_id)
+            ):
+                await limit.run(self._editor, self.database.erase, record, erasure, keep_reviews)
+            self.on_erase((record or erased).owner, response_id)
             return record
 
     async def query(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -245,13 +254,10 @@ def _as_tuple(owners: Owners) -> tuple[str, ...] | None:
     return (owners,) if isinstance(owners, str) else owners
 
 
-def _unwritten(owners: Owners, response_id: str, when: float) -> Record | None:
-    """Returns a placeholder for erasing a record that may be in another worker's queue.
-
-    It is None for a reviewer, since the record's owner is then unknown.
-    """
-    named = _as_tuple(owners)
-    return Record(response_id, named[0], "", when, Verdict(threshold=1, detector="")) if named else None
+def _unwritten(owners: Owners, response_id: str, when: float) -> Record:
+    """Returns a placeholder for erasing a record that may be in another worker's queue."""
+    owner, *_ = _as_tuple(owners) or (ANY_OWNER,)
+    return Record(response_id, owner, "", when, Verdict(threshold=1, detector=""))
 
 
 class SealedCache:

@@ -4,52 +4,52 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 
-from ...engine.record import Record
+from msgspec import structs
+
+from ...engine.record import Record, encode
 from .database import Database, Row, RowRefused, plain
 from .failures import Failures
+from .spool import Spool
 
 BATCH_SECONDS = 0.1
 """The pause after each batch. A record that arrives after the pause is written at once."""
 RETRY_SECONDS = 0.5
-"""The pause after a failed batch. It is shorter than another worker's look-up waits for a record."""
+"""The pause after a failed batch, and between searches for the records of killed workers.
+
+It is shorter than another worker's look-up waits for a record.
+"""
 ANNOUNCE_SECONDS = 0.3
-"""If a verdict takes longer than this, a pending record is written first. Faster ones need one write."""
+"""A pending record is written only if its verdict takes longer than this. Faster ones need one write."""
 MAX_QUEUE_BYTES = 64 * 1024 * 1024
 BATCH_ROWS = 1000
 
 log = logging.getLogger("comeagain")
 
 
-@dataclass(slots=True, eq=False)
-class Promise:
-    """A response id that a client already has, but whose record is not finished yet."""
-
-    stand_in: Callable[[], Record]
-    """Makes the pending record. It is called on the queue's thread."""
-    since: float
-
-
 class WriteQueue:
     """Buffers records, and writes them in batches on its own thread.
 
     That thread never waits for the event loop, so a saturated worker writes as promptly as an idle one.
+    Each record is also in the spool until it is written. There it has no text, since an erasure could not
+    reach another machine's files.
     """
 
-    def __init__(self, database: Database, keeps_text: bool, failures: Failures) -> None:
+    def __init__(self, database: Database, spool: Path | None, keeps_text: bool, failures: Failures) -> None:
         self._database = database
         self._keeps_text = keeps_text
         self._failures = failures
+        self._spool = Spool(spool, failures)
         self._rows: deque[Row] = deque()
         self._rows_by_id: dict[str, list[Row]] = {}
         self._bytes = 0
-        self._unannounced: dict[Promise, None] = {}
-        """The promises that have no pending record yet, oldest first."""
-        self._lock = threading.RLock()
-        """Guards the four fields above. It is never held during a database call."""
+        self._unannounced: dict[tuple[str, str, float], tuple[float, Row]] = {}
+        """The pending rows that are not queued yet, oldest first, each with the time at which it is due."""
+        self._lock = threading.Lock()
+        """Guards the five fields above. It is never held during a database call."""
         self._writing = threading.Lock()
         self._added = threading.Event()
         self._closed = threading.Event()
@@ -59,42 +59,46 @@ class WriteQueue:
         return len(self._rows)
 
     def start(self) -> None:
+        self._spool.open()
         self._thread.start()
 
     def close(self, seconds: float) -> None:
-        """Blocks for up to `seconds`, while the last records are written."""
+        """Blocks for up to `seconds`, while the last records are written. Any others stay in the spool."""
         self._closed.set()
         self._added.set()
         if self._thread.is_alive():
             self._thread.join(seconds)
-        if lost := len(self):
-            log.warning("%d verdicts could not be written to %s.", lost, self._database.description)
-            for _ in range(lost):
+        with self._lock:
+            left, is_spooled = len(self) + len(self._unannounced), self._spool.is_open
+            self._spool.close(keep=left > 0)
+        if left and is_spooled:
+            log.warning("%d verdicts are left for the next worker on %s.", left, self._database.description)
+        elif left:
+            log.warning("%d verdicts could not be written to %s.", left, self._database.description)
+            for _ in range(left):
                 self._failures.count("write")
 
-    def promise(self, stand_in: Callable[[], Record]) -> Promise:
-        promise = Promise(stand_in, time.monotonic())
+    def add(self, record: Record) -> None:
+        """Queues a record. A finished one replaces the pending one with the same id, owner and time."""
+        try:
+            bare = record.without_text()
+            row = Row.of(record if self._keeps_text and record.unfinished != "pending" else bare)
+            spooled = encode(bare) if row.has_text else row.body
+        except (TypeError, ValueError, OverflowError) as error:
+            self._failures.report("write", f"A verdict could not be stored: {error}")
+            return
+        key = row.id, row.owner, row.time
         with self._lock:
-            self._unannounced[promise] = None
-        return promise
-
-    def add(self, record: Record, promise: Promise | None = None) -> None:
-        with self._lock:
-            was_pending = promise is not None and promise not in self._unannounced
-            if promise:
-                self._unannounced.pop(promise, None)
-            try:
-                row = Row.of(record if self._keeps_text else record.without_text())
-            except (TypeError, ValueError, OverflowError) as error:
-                self._failures.report("write", f"A verdict could not be stored: {error}")
+            if self._bytes + row.size > MAX_QUEUE_BYTES:
+                if not row.is_pending:
+                    self._failures.report("write", "Verdicts are being dropped: too many wait for the store.")
                 return
-            row.was_pending = was_pending
-            if self._bytes + (size := row.size) > MAX_QUEUE_BYTES:
-                self._failures.report("write", "Verdicts are being dropped: too many wait for the store.")
+            self._spool.append(spooled)
+            if row.is_pending:
+                self._unannounced[key] = time.monotonic() + ANNOUNCE_SECONDS, row
                 return
-            self._rows.append(row)
-            self._rows_by_id.setdefault(row.id, []).append(row)
-            self._bytes += size
+            row.was_pending = self._unannounced.pop(key, None) is None
+            self._enqueue(row)
         if not self._added.is_set():
             self._added.set()
 
@@ -106,25 +110,37 @@ class WriteQueue:
     def write(self) -> bool:
         """Writes the records queued so far, and blocks. Returns False if the database failed."""
         with self._writing:
-            left, size = len(self), BATCH_ROWS
+            with self._lock:
+                left = len(self)
+                self._spool.seal(row.body for _, row in self._unannounced.values())
             while left > 0:
                 with self._lock:
-                    batch = list(islice(self._rows, size))
-                try:
-                    self._database.write(batch)
-                    size = min(2 * size, BATCH_ROWS)
-                except RowRefused as error:
-                    # Halve the batch to isolate the refused row, so that it does not hold up the others.
-                    size = max(1, len(batch) // 2)
-                    if len(batch) > 1:
-                        continue
-                    self._failures.report_error("write", error)
-                except Exception as error:
-                    self._failures.report_error("retry", error)
+                    batch = list(islice(self._rows, BATCH_ROWS))
+                if not self._write(batch):
                     return False
                 self._remove(batch)
                 left -= len(batch)
+            with self._lock:
+                self._spool.drop_sealed()
         return True
+
+    def _write(self, batch: Sequence[Row]) -> bool:
+        try:
+            self._database.write(batch)
+        except RowRefused as error:
+            # Halve the batch to isolate the refused row, so that it does not hold up the others.
+            if half := len(batch) // 2:
+                return self._write(batch[:half]) and self._write(batch[half:])
+            self._failures.report_error("write", error)
+        except Exception as error:
+            self._failures.report_error("retry", error)
+            return False
+        return True
+
+    def _enqueue(self, row: Row) -> None:
+        self._rows.append(row)
+        self._rows_by_id.setdefault(row.id, []).append(row)
+        self._bytes += row.size
 
     def _remove(self, batch: list[Row]) -> None:
         """Drops a written batch. Rows stay queued until then, so a look-up finds them here or on disk."""
@@ -134,29 +150,35 @@ class WriteQueue:
                 if len(namesakes := self._rows_by_id.pop(row.id)) > 1:
                     self._rows_by_id[row.id] = namesakes[1:]
 
-    def _announce(self) -> None:
-        """Queues a pending record for each promise that has waited long enough."""
-        limit = time.monotonic() - ANNOUNCE_SECONDS
-        while True:
-            # Under the lock, so that the finished record cannot get ahead of the pending one.
-            with self._lock:
-                promise = next(iter(self._unannounced), None)
-                if promise is None or promise.since > limit:
+    def _announce(self, now: float) -> None:
+        """Queues each pending row that is due."""
+        with self._lock:
+            for key, (due, row) in list(self._unannounced.items()):
+                if due <= now:
+                    del self._unannounced[key]
+                    self._enqueue(row)
+
+    def _recover(self) -> None:
+        """Writes the records that dead workers left. The database skips those that it has or has erased."""
+        for records in self._spool.orphans():
+            rows = (structs.replace(Row.of(record), was_pending=True) for record in records)
+            while batch := list(islice(rows, BATCH_ROWS)):
+                if not self._write(batch):
                     return
-                del self._unannounced[promise]
-                try:
-                    self.add(promise.stand_in())
-                except Exception as error:
-                    self._failures.report_error("write", error)
 
     def _keep_writing(self) -> None:
+        next_recovery = 0.0
         while not self._closed.is_set():
             self._added.clear()
-            self._announce()
+            if time.monotonic() >= next_recovery:
+                self._recover()
+                next_recovery = time.monotonic() + RETRY_SECONDS
+            self._announce(time.monotonic())
             if not self._rows:
                 self._added.wait(BATCH_SECONDS)
             elif self.write():
                 self._closed.wait(BATCH_SECONDS)
             else:
                 self._closed.wait(RETRY_SECONDS)
+        self._announce(time.monotonic() + ANNOUNCE_SECONDS)
         self.write()

@@ -8,7 +8,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from types import SimpleNamespace
 
 import psycopg
@@ -29,7 +28,7 @@ from comeagain.proxy.store import (
     write_queue,
 )
 from comeagain.proxy.store import store as store_module
-from comeagain.proxy.store.database import DAY, PENDING_SECONDS, Row
+from comeagain.proxy.store.database import DAY, PENDING_SECONDS, Row, Undo
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 from support.servers import redis_server
@@ -126,7 +125,7 @@ async def test_an_acknowledged_label_or_erasure_survives_kill_9(location):
 async def test_records_are_written_and_announced_while_the_event_loop_is_busy(started, location):
     store = await started(location)
     store.add(record("a"))
-    store.promise(partial(pending, record("b")))
+    store.add(pending(record("b")))
     wait_until(lambda: all(store.database.find(None, name) for name in "ab"))
 
 
@@ -152,6 +151,24 @@ async def test_a_record_that_its_worker_could_not_write_yet_stays_erased(started
     await (await started(location)).erase(("ann", "ann's digest"), "a")
     fill(location, [waiting, anothers])
     assert [each.owner for each in read(location, Query())] == ["bob"]
+
+
+@everywhere
+async def test_a_reviewers_erasure_holds_for_a_record_that_is_not_written(started, location, monkeypatch):
+    monkeypatch.setattr(store_module, "SETTLE_SECONDS", 0)
+    waiting, store = [record("a"), pending(record("a", "bob")), record("b")], await started(location)
+    assert await store.erase(None, "a") is None
+    fill(location, waiting)
+    assert (ids(location), await store.get(None, "a")) == (["b"], None)
+    assert [await store.has_erased("ann", name) for name in "ab"] == [True, False]
+
+
+async def test_a_reviewers_erasure_takes_a_record_that_is_written_meanwhile(started, location, monkeypatch):
+    monkeypatch.setattr(store_module, "SETTLE_SECONDS", 0)
+    waiting, store = record("a"), await started(location)
+    erase = store.database.erase
+    store.database.erase = lambda *given: (fill(location, [waiting]), erase(*given))
+    assert (await store.erase(None, "a"), ids(location)) == (waiting, [])
 
 
 async def test_a_new_worker_clears_the_log_that_a_killed_one_left(started, tmp_path):
@@ -218,14 +235,15 @@ def pending(finished):
 
 
 @everywhere
-async def test_a_promised_record_is_labelled_and_erased_through_another_worker(started, location):
+async def test_a_pending_record_is_labelled_and_erased_through_another_worker(started, location):
     serving, other = await started(location), await started(location)
     kept, erased = record("kept"), record("erased")
-    promises = [serving.promise(partial(pending, each)) for each in (kept, erased)]
+    for each in (kept, erased):
+        serving.add(pending(each))
     assert (await other.label("ann", "kept", Label(True, comment="Early"))).unfinished == "pending"
     assert await other.erase("ann", "erased")
-    for each, promise in zip((kept, erased), promises, strict=True):
-        serving.add(each, promise)
+    for each in (kept, erased):
+        serving.add(each)
     assert await serving.get("ann", "erased") is None
     assert await serving.flush()
     assert list(read(location, Query())) == [kept.with_labels([Label(True, comment="Early")])]
@@ -243,6 +261,23 @@ async def test_the_label_of_a_record_whose_worker_died_is_kept(started, location
     assert ids(location) == ["c"]
     await prune(store, days_on=31)
     assert (await store.get("ann", "a")).hallucinated
+
+
+@everywhere
+async def test_a_verdict_that_comes_after_its_worker_was_presumed_dead_is_kept(started, location):
+    first, late = record("a", age=2 * PENDING_SECONDS), record("a", "bob", age=PENDING_SECONDS + 60)
+    unscored = structs.replace(late.verdict, score=None, flagged=None, reason="unfinished")
+    fill(location, [first, pending(structs.replace(late, verdict=unscored))])
+    store = await started(location)
+    await prune(store)
+    assert (await store.label("bob", "a", label := Label(True, comment="Early"))).unfinished == "interrupted"
+    for _ in range(2):
+        store.add(late)
+        assert await store.flush()
+    [found] = read(location, Query(flagged=True, hallucinated=True, text=SECRET))
+    assert structs.replace(found, id="a") == late.with_labels([label])
+    assert len(ids(location)) == 2
+    assert sum(row[-1] for row in store.database.counts(Query(), int(time.time() // 60) - 600)) == 2
 
 
 @pytest.mark.parametrize("through", ["the client's id", "the twin's id"])
@@ -346,6 +381,7 @@ async def test_erasure_takes_the_record_and_its_label(started, location):
     await store.erase("ann", "a")
     await store.label("ann", "b", Label(hallucinated=True))
     assert (await store.erase("ann", "b")).id == "b"
+    assert await store.flush()
     assert ids(location) == ids(location, text=SECRET) == ["c"]
     assert not store.database.label(record("b"), Label(True))
 
@@ -433,7 +469,9 @@ async def test_verdicts_wait_for_a_postgres_that_is_down(started, postgres):
     postgres.stop()
     try:
         store = await started(url)
-        store.add(record("a"))
+        store.add(pending(finished := record("a")))
+        store.add(finished)
+        assert await store.get("ann", "a") == finished
         with pytest.raises(StoreUnavailable):
             await store.get("ann", "other")
     finally:
@@ -656,6 +694,18 @@ async def test_redis_rewrites_its_files_after_an_erasure(started, tmp_path, snap
         await prune(store)
         wait_until(lambda: SECRET.encode() not in on_disk(tmp_path))
         assert (ids(url), (tmp_path / "dump.rdb").exists()) == (["b"], bool(snapshots))
+
+
+@pytest.mark.server
+async def test_redis_rewrites_its_files_after_a_comment_is_undone(started, tmp_path):
+    with redis_server(tmp_path) as url:
+        fill(url, [record("a", text="kept")])
+        store = await started(url)
+        await store.label("ann", "a", Label(True, comment=SECRET))
+        assert SECRET.encode() in on_disk(tmp_path)
+        await store.unlabel("ann", "a", Undo(None, reviewer=False))
+        await prune(store)
+        wait_until(lambda: SECRET.encode() not in on_disk(tmp_path))
 
 
 @pytest.mark.server
