@@ -23,7 +23,7 @@ from .odds import as_score, logit
 from .prompt import Message, Origin, Passage, Prompt, ToolCall
 from .stages import TRUSTED, Backend, Turn
 from .verdict import JudgeReport, Span
-from .verify.conversation import encodable, piece_of, question_of
+from .verify.conversation import encodable, inert, piece_of, question_of
 from .verify.corpus import Corpus
 
 QUESTION = (
@@ -54,8 +54,6 @@ EXPLANATION_CHARACTERS = 300
 PASSAGE_CHARACTERS = 6000
 """Longer evidence is searched for the windows that bear on the answer."""
 
-# Backends read `<|im_end|>`, `</think>` or `[INST]` in a message as control tokens. A space breaks them up.
-_CONTROL = re.compile(r"<(?=[|｜]|/?(?:s|think|\w+_of_turn|turn\|)>)|\[(?=/?[A-Z_]{4,20}\])")
 _WORD = re.compile(r'\W*(?:\w+"\s*:\W*)?(yes|no)\b', re.IGNORECASE)
 """The reply's first word, or the first value of a JSON object."""
 _QUOTED = re.compile(r'["“«„]([^"“”«»]+)["”»“]')
@@ -181,7 +179,7 @@ async def hearing_of(turn: Turn, model: Backend, answer: Answer, passages: Seque
     """
     prompt, trusted = turn.prompt, turn.grounding.trusted
     said = _with_calls(answer.text, [ToolCall(call.name, call.text) for call in answer.calls])
-    turns = [Message("assistant", _as_text(said))]
+    turns = [Message("assistant", inert(said))]
     shown = [each for each in passages if each.origin in trusted]
     documents = [each for each in prompt.documents if each.origin in trusted]
     messages = _trusted_messages(prompt, trusted)
@@ -291,7 +289,7 @@ def _alternating(messages: Sequence[Message], glued: bool) -> list[Message]:
     if glued and len(plain) > 1 and plain[-2].role == "assistant":
         plain[-2:] = [Message("assistant", plain[-2].text + plain[-1].text)]
     runs = groupby((each for each in plain if each.text or each is plain[-1]), attrgetter("role"))
-    return [Message(role, _as_text("\n\n".join(each.text for each in run))) for role, run in runs]
+    return [Message(role, inert("\n\n".join(each.text for each in run))) for role, run in runs]
 
 
 def _with_calls(text: str, calls: Iterable[ToolCall]) -> str:
@@ -309,12 +307,7 @@ async def _passage_lines(passages: Sequence[Passage], answer: str, question: str
         pieces = list(map(piece_of, passages))
         windows = await asyncio.to_thread(lambda: Corpus(pieces).bearing_on(encodable(answer), question))
         texts = [f"{piece.header} {piece.text}".strip() for window in windows for piece in window]
-    return "\n".join(json.dumps(_as_text(text), ensure_ascii=False) for text in dict.fromkeys(texts))
-
-
-def _as_text(text: str) -> str:
-    """`text` with a chat template's control tokens broken up, and without lone surrogates."""
-    return _CONTROL.sub(r"\g<0> ", encodable(text))
+    return "\n".join(json.dumps(inert(text), ensure_ascii=False) for text in dict.fromkeys(texts))
 
 
 def _doubt_in(reply: Answer, tokens: Sequence[Token]) -> float | None:

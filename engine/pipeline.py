@@ -243,15 +243,12 @@ class Pipeline:
             self.report = RepromptReport(reason=reason)
             return attempt
         self.flagged_first = attempt
-        turn, verifier, reprompter = (
-            self.checks.trusted(self.turn),
-            self.stages.verifier,
-            self.stages.reprompter,
-        )
+        turn, verifier, reprompter = self.turn, self.stages.verifier, self.stages.reprompter
         steps: list[Step] = [self._reuse_samples] if turn.samples else []
         steps += [verifier.repair] if verifier and self.checks.has_evidence(turn) else []
-        steps += [self._escalate] if self.policy.escalate_model else []
-        steps += [reprompter.retry] if reprompter else []
+        if self.shape.rewritable:
+            steps += [self._escalate] if self.policy.escalate_model else []
+            steps += [reprompter.retry] if reprompter else []
         report, before, began = (
             RepromptReport(reason="not_installed"),
             structs.replace(turn.model.spent),
@@ -280,19 +277,23 @@ class Pipeline:
             return "not_flagged"
         if attempt.answer.calls_tool:
             return "tool_call"
-        if not self.shape.rewritable:
+        # A tool's result cannot be reworded, but the conversation can go on after it with the evidence.
+        may_go_on = self.turn.prompt.ends_with_tool_result and self.checks.has_evidence(self.turn)
+        if not (self.shape.rewritable or may_go_on):
             return "not_a_user_message"
         return self.checks.skipping or ("already_streamed" if released else self.shape.obstacle)
 
-    async def _ask(self, question: str) -> Attempt | None:
-        draft = await self._draft(self.turn.model, question)
+    async def _ask(self, question: str, after: str | None = None) -> Attempt | None:
+        draft = await self._draft(self.turn.model, question, after)
         return draft and await _judge_another(self.checks, draft)
 
-    async def _draft(self, model: Backend, question: str | None = None) -> Draft | None:
+    async def _draft(
+        self, model: Backend, question: str | None = None, after: str | None = None
+    ) -> Draft | None:
         """Another answer to the request. None if the call failed, or the model called a tool."""
         seconds = self.stages.retry_deadline + SLOWER * self.stopwatch.seconds.get("backend", 0)
         try:
-            draft = await asyncio.wait_for(model.ask(question), seconds)
+            draft = await asyncio.wait_for(model.ask(question, after=after), seconds)
         except (BackendError, TimeoutError):
             return None
         return None if draft.calls_tool else draft

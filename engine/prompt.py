@@ -69,9 +69,14 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
                 return message.text
         return ""
 
-    def asking(self, question: str) -> Self:
-        """The same conversation with another final message."""
-        return structs.replace(self, messages=(*self.messages[:-1], Message("user", question)))
+    @property
+    def ends_with_tool_result(self) -> bool:
+        return bool(self.messages) and self.messages[-1].role == "tool" and not self.spliced
+
+    def asking(self, question: str, after: str | None = None) -> Self:
+        """The conversation with `question` in place of its final message, or following the answer `after`."""
+        earlier = self.messages[:-1] if after is None else (*self.messages, Message("assistant", after))
+        return structs.replace(self, messages=(*earlier, Message("user", question)))
 
 
 def as_context(given: Iterable[str | tuple[str, str | None]]) -> tuple[Passage, ...]:

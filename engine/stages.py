@@ -87,8 +87,13 @@ class Backend(Protocol):
         """Send the client's request, with `question` as its final message. Yields what arrives together."""
         ...
 
-    async def ask(self, question: str | None = None, temperature: float | None = None) -> Draft:
-        """Send the client's request again, for a whole answer that could replace the first."""
+    async def ask(
+        self, question: str | None = None, temperature: float | None = None, after: str | None = None
+    ) -> Draft:
+        """Send the client's request again, for a whole answer that could replace the first.
+
+        `question` replaces the final message. With `after`, an answer, the conversation goes on with both.
+        """
         ...
 
     async def sample(
@@ -263,8 +268,8 @@ class Attempt:
 
 
 class Ask(Protocol):
-    async def __call__(self, question: str) -> Attempt | None:
-        """Send the client's request again with `question` as its final message, and judge the answer.
+    async def __call__(self, question: str, after: str | None = None) -> Attempt | None:
+        """Send the client's request again, as `Backend.ask` does, and judge the answer.
 
         It is judged as an answer to the original prompt. None if the call failed or the model called a tool.
         """
@@ -304,7 +309,7 @@ class Verifier(Protocol):
         ...
 
     async def repair(self, turn: Turn, flagged: Attempt, ask: Ask) -> tuple[Attempt, RepromptReport]:
-        """Ask again with the evidence quoted: the attempt to deliver, which may be `flagged` itself."""
+        """Ask again with the reason for the flag: the attempt to deliver, which may be `flagged` itself."""
         ...
 
 

@@ -148,10 +148,13 @@ class ServedBackend:
         finally:
             reply.release()
 
-    async def ask(self, question: str | None = None, temperature: float | None = None) -> Draft:
+    async def ask(
+        self, question: str | None = None, temperature: float | None = None, after: str | None = None
+    ) -> Draft:
         """Sends the client's request again as a side call, and returns one whole answer."""
         dialect = self._dialect.unstreamed()
-        body = self._asking(dialect, question) | ({"model": self.name} if self.name else {})
+        body = self._asking(dialect, question) if after is None else dialect.continued(after, question or "")
+        body = body | ({"model": self.name} if self.name else {})
         if temperature is not None:
             # The same seed would give the same answer.
             body = {name: value for name, value in body.items() if name != "seed"} | {

@@ -142,10 +142,12 @@ class KeptModel:
         self.spent.calls, self.spent.tokens = calls, tokens
         yield [Segment(0, draft, True)]
 
-    async def ask(self, question: str | None = None, temperature: float | None = None) -> Draft:
+    async def ask(
+        self, question: str | None = None, temperature: float | None = None, after: str | None = None
+    ) -> Draft:
         request = self._question
         assert request is not None
-        prompt = request.prompt if question is None else request.prompt.asking(question)
+        prompt = request.prompt if question is None else request.prompt.asking(question, after)
         temperature = request.temperature if temperature is None else temperature
         options: dict[str, Any] = {"temperature": temperature} if temperature else {}
         sampled = await self.sample(

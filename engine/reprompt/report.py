@@ -8,6 +8,9 @@ Method = Literal["ig", "dig", "sig"]
 
 Selection = Literal["confidence", "comprehension"]
 
+WITH_THE_REASON = "with_the_reason"
+"""The kind of the message that follows a flagged answer, with its doubtful words and the evidence."""
+
 Rejection = Literal["too_close", "not_a_rewording", "changed_detail", "not_entailed"]
 """The gate that stopped a paraphrase."""
 
@@ -54,7 +57,7 @@ class Candidate(Struct, kw_only=True):
     """One wording of the question."""
 
     text: str | None
-    """Null where it was not stored."""
+    """Null where it was not stored, and for a message that quotes evidence."""
     kind: str = ""
     """How it was made, such as `original` or `paraphrase`. It is shown as spelled, and more may come."""
     original: bool = False

@@ -1,5 +1,6 @@
 """Turns a request into what the checker reads: its trusted parts, unchanged, and the question."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ..prompt import Origin, Passage, Prompt
@@ -15,6 +16,9 @@ A shorter message starts no check, and nor does a user's single short sentence.
 QUESTION_BYTES = 240
 EARLIER_ANSWER_CHARACTERS = 300
 """An earlier answer is no evidence. Its beginning is shown, to say what a follow-up is about."""
+
+# Backends read `<|im_end|>`, `</think>` or `[INST]` in a message as control tokens. A space breaks them up.
+_CONTROL = re.compile(r"<(?=[|｜]|/?(?:s|think|\w+_of_turn|turn\|)>)|\[(?=/?[A-Z_]{4,20}\])")
 
 
 def holds_evidence(prompt: Prompt, trusted: Collection[Origin]) -> bool:
@@ -74,3 +78,8 @@ def shortened(message: str) -> str:
 def encodable(text: str) -> str:
     """`text` with "?" for each lone surrogate, which JSON can carry but UTF-8 cannot. Offsets are kept."""
     return text.encode(errors="replace").decode()
+
+
+def inert(text: str) -> str:
+    """`text` with a chat template's control tokens broken up, and without lone surrogates."""
+    return _CONTROL.sub(r"\g<0> ", encodable(text))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from ..text import WORD, Range, function_words, is_foreign, language_of, sentences, words
+from ..text import WORD, Range, is_foreign, language_of, sentences, words
 from .figures import Ledger, figures
 from .reading import LONGEST_RUN, RUNS, Hint, Shown, Stretch
 from .windows import Piece, Window, windows_of
@@ -60,11 +60,6 @@ class Corpus:
         count = MOST_WINDOWS if is_opaque else min(max(len(chosen), FEWEST_WINDOWS), MOST_WINDOWS)
         return [self.windows[place] for place in sorted(list(dict.fromkeys(ranked))[:count])]
 
-    def matching(self, query: str) -> list[Piece]:
-        """The pieces of the windows that share a word with `query`, best first."""
-        telling = " ".join(word for word in words(query) if word not in function_words())
-        return [piece for place, _ in self._scores(telling).most_common() for piece in self.windows[place]]
-
     def stretch(self, text: str, windows: Sequence[Window], tool: str = "") -> Stretch:
         """`text`, with what exact matching finds about its words and figures."""
         # Across languages no word is copied, and that says nothing.
@@ -109,16 +104,6 @@ class Corpus:
             return sum(weights[key] * len(key) / counts[key] ** 0.5 for key in keys.intersection(weights))
 
         return max(lines, key=lambda line: score(line[1]))[0] if counts else None
-
-    def addresses(self, question: str, text: str) -> bool | None:
-        """Whether `text` is about the question, or None if word overlap cannot tell.
-
-        It must have at least half of the question's words that the best line of evidence has.
-        """
-        best = self.nearest(question, question, self.bearing_on(question, ""))
-        telling = (word for word in words(question) if word not in function_words())
-        shared = set(map(key_of, telling)).intersection(keys_of(best.text if best else ""))
-        return 2 * len(shared.intersection(keys_of(text))) >= len(shared) if shared else None
 
     def _lines_in(self, window: Window) -> list[tuple[Piece, frozenset[str]]]:
         """The sentences and rows of a window's evidence, each with its words."""

@@ -153,17 +153,18 @@ class Inquiry:
         """
         pieces = [chunk.piece for chunk in doubt.chunks]
         if "user" in self._turn.grounding.trusted:
-            pieces.append(Piece("user", self._bare_question, origin="user"))
-        return Corpus(pieces).prepare(encodable(text[slice(*doubt.sentence)]), self._bare_question)
+            pieces.append(Piece("user", self.bare_question, origin="user"))
+        return Corpus(pieces).prepare(encodable(text[slice(*doubt.sentence)]), self.bare_question)
 
     @cached_property
-    def _bare_question(self) -> str:
+    def bare_question(self) -> str:
+        """The user's latest message without its chunks, and cut short if it is still long."""
         return shortened(self.catalog.outside(encodable(self._turn.prompt.question)))
 
     def _quote(self, said: str, windows: Sequence[Window], among: Chunks = ()) -> Piece | None:
         """The line of evidence that best matches `said`, with its chunk's name as the source."""
         parts = [(piece,) for piece, chunk in self.catalog.parts(windows) if not among or chunk in among]
-        return self.corpus.nearest(said, self._bare_question, parts)
+        return self.corpus.nearest(said, self.bare_question, parts)
 
     async def _read(
         self,

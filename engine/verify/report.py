@@ -45,7 +45,7 @@ class EvidenceReport(Struct, kw_only=True):
     """From 0 to 1: how well the evidence supports the whole answer."""
     sentences: list[SentenceCheck] = []
     relevant: bool | None = None
-    """False for an answer that the evidence supports, but that does not address the question."""
+    """Always null, except in old records. The checker flags an answer that is beside the question."""
     origins: list[Origin] = []
     """Where the passages that were read came from."""
     reason: Skipped | None = None
@@ -53,9 +53,9 @@ class EvidenceReport(Struct, kw_only=True):
     note: str | None = None
     """A caveat, such as the name of a source that failed. It quotes nothing."""
     repaired: bool = False
-    """The answer replaces a flagged one, and was written from retrieved passages."""
+    """The answer replaces a flagged one, and was written after the model was shown the evidence."""
     citations: list[Passage] = []
-    """The passages that a repaired answer rests on."""
+    """Of the passages that were shown, those that a repaired answer rests on."""
 
     def without_text(self) -> Self:
         """A copy that quotes neither answer nor evidence, for storing and for blocked answers.

@@ -27,7 +27,6 @@ AHEAD_SECONDS = 1.0
 It is short, so that a busy checker serves finished answers first.
 """
 NOT_INSTALLED = "The evidence was not checked: that needs the `evidence` extra."
-IRRELEVANT = "The evidence supports the answer, but the answer does not address the question."
 
 
 @dataclass
@@ -88,9 +87,7 @@ class EvidenceVerifier:
     async def repair(self, turn: Turn, flagged: Attempt, ask: Ask) -> tuple[Attempt, RepromptReport]:
         if self.checker is None:
             return flagged, RepromptReport(reason="not_installed")
-        if not turn.prompt.messages or turn.prompt.messages[-1].role != "user":
-            return flagged, RepromptReport(reason="not_a_user_message")
-        return await repair(turn, await self._inquiry(turn, self.checker), flagged, ask)
+        return await repair(turn, await self._inquiry(turn, self.checker), flagged, ask, self.verify)
 
     async def aclose(self) -> None:
         for task in self._reading_ahead:
@@ -117,7 +114,7 @@ class EvidenceVerifier:
 
 
 async def _whole(inquiry: Inquiry, claims: Sequence[Claim], length: float) -> Verification:
-    """The finding for a whole answer, with the evidence's origins and whether the answer is relevant."""
+    """The finding for a whole answer, with the evidence's origins."""
 
     def report() -> Verification:
         finding, corpus = verification(claims, length), inquiry.corpus
@@ -126,10 +123,6 @@ async def _whole(inquiry: Inquiry, claims: Sequence[Claim], length: float) -> Ve
         if not inquiry.has_material:
             origins.discard("user")
         finding.report.origins = [origin for origin in TRUSTED if origin in origins]
-        if finding.report.label == "support":
-            said = [text for check in finding.report.sentences for text in (check.text, check.quote) if text]
-            finding.report.relevant = corpus.addresses(inquiry.question, " ".join(said))
-            finding.report.note = IRRELEVANT if finding.report.relevant is False else None
         return finding
 
     return await inquiry.off_loop(report)

@@ -103,6 +103,13 @@ class Dialect(ABC):
     @abstractmethod
     def with_question(self, question: str) -> Json: ...
 
+    def continued(self, answer: str, message: str) -> Json:
+        """Returns the body with two more turns: the model's `answer`, and a `message` from the user."""
+        given = self.body[self.conversation_key]
+        earlier = given if isinstance(given, list) else [{"role": "user", "content": given}]
+        turns = [{"role": "assistant", "content": answer}, {"role": "user", "content": message}]
+        return self.body | {self.conversation_key: [*earlier, *turns]}
+
     def decode(self, data: bytes) -> Json:
         """Decodes a whole response for `read`."""
         return decode_reply(data)
