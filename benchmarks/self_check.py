@@ -20,10 +20,10 @@ from sklearn.linear_model import LogisticRegression
 from comeagain import Guard, Settings
 from comeagain.engine import self_check
 from comeagain.engine.answer import Answer
-from comeagain.engine.checks import DOUBTFUL
 from comeagain.engine.claims import find_claims
 from comeagain.engine.detect import load_detector
 from comeagain.engine.draft import Draft
+from comeagain.engine.gating import DOUBTFUL
 from comeagain.engine.grading import answers_question
 from comeagain.engine.odds import logit
 from comeagain.engine.prompt import Prompt

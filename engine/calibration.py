@@ -10,7 +10,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
-from .findings import Finding, Findings
+from .findings import Findings
+from .join import join
 from .odds import as_score, logit
 
 INPUTS = (
@@ -101,7 +102,7 @@ class Calibration(Struct, frozen=True):
 
         If not, the uncalibrated joint score decides.
         """
-        scored = scoring_stages(findings)
+        scored = findings.scored
         known = "evidence" not in scored or setup.checks_like(self.setups[0])
         return bool(scored) and scored <= self.stages and known
 
@@ -113,47 +114,24 @@ class Calibration(Struct, frozen=True):
         return as_score(max(sum(map(mul, self.weights, row), self.bias) for row in inputs(findings)))
 
 
-def scoring_stages(findings: Findings) -> frozenset[str]:
-    """The names of the stages that gave a score."""
-    names = ("detection", "consistency", "evidence", "evidence", "judge")
-    stages = zip(names, structs.astuple(findings), strict=True)
-    return frozenset(name for name, finding in stages if finding and finding.score is not None)
-
-
 def inputs(findings: Findings) -> list[list[float]]:
-    """The calibration's input rows, laid out as `INPUTS`.
+    """The calibration's input rows, one for each joint score, laid out as `INPUTS`.
 
-    The riskiest row gives the score. The check against distrusted evidence has a row of its own, so it can
-    only raise the score.
+    A row starts with the joint log-odds, so weights of 1, 0, 0... give the uncalibrated score, and a fit on
+    few labels stays close to that. The judge has no input of its own, since the join has counted its vote.
     """
-    detection, objection = findings.detection, findings.objection
-    readings = [(detection, findings.consistency, findings.verification)]
-    if objection and objection.score is not None:
-        readings.append((detection, None, objection))
-    rows = [_row(each) for each in readings if any(stage and stage.score is not None for stage in each)]
-    # The judge has no input of its own. It shifts the joint score, with the weight that its exam set.
-    if not rows:
-        alone = findings.with_judge(None, 0.0)
-        return [] if alone is None else [[alone, *[0.0] * (len(INPUTS) - 1)]]
-    return [[findings.with_judge(joined, limit) or 0.0, limit, *rest] for joined, limit, *rest in rows]
-
-
-def _row(stages: tuple[Finding | None, ...]) -> list[float]:
-    """One row of `INPUTS`.
-
-    It starts with the uncalibrated joint log-odds, which a fit on few labels stays close to.
-    """
-    joined = lead = threshold = 0.0
-    row = []
-    for stage in stages:
-        if stage is None or stage.score is None:
-            row += (0.0, 0.0)
-            continue
-        threshold = threshold if stage.threshold is None else logit(stage.threshold)
-        joined = logit(stage.score) + stage.prior * lead
-        lead = joined - threshold
-        row += (logit(stage.score), 1.0)
-    return [joined, threshold, *row]
+    joints = join(findings)
+    if findings.objection and findings.objection.score is None:
+        del joints[1:]
+    rows = []
+    # The judge's vote alone makes a row only if no other stage gave a score.
+    for joint in [each for each in joints if each.before_judge is not None] or joints[:1]:
+        if joint.log_odds is not None:
+            row = [joint.log_odds, logit(joint.threshold)]
+            for stage in joint.stages:
+                row += (0.0, 0.0) if stage is None or stage.score is None else (logit(stage.score), 1.0)
+            rows.append(row)
+    return rows
 
 
 def scope(promise: str, calibration: Calibration | None, setup: Setup, threshold: float | None) -> str:
@@ -170,11 +148,7 @@ def scope(promise: str, calibration: Calibration | None, setup: Setup, threshold
 
 
 def _shown(value: object) -> str:
-    text = (
-        ",".join(value)
-        if isinstance(value, tuple)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else value
-    )
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = ",".join(value) if isinstance(value, tuple) else value
     return "unset" if text in (None, "") else str(text)

@@ -15,14 +15,13 @@ from .draft import Draft
 from .errors import BackendError, ComeAgainError, NoLogprobs, Overloaded
 from .evaluator import BackendEvaluator, force_answer
 from .findings import Consistency, Detection, Findings, Judgement, Verification
+from .gating import reason_to_skip
 from .judge import Judge
 from .policy import Policy
 from .prompt import Passage, Prompt
 from .stages import Attempt, Detector, Evaluator, Reprompter, Result, SelfChecker, Turn, Verifier
-from .verdict import SelfCheckReport, Unchecked
+from .verdict import Unchecked
 
-DOUBTFUL = 0.5
-"""An answer counts as doubtful once its score reaches this share of the threshold."""
 LONG_ANSWER = 4000
 """An answer with more tokens is scored in a thread, so that it does not hold up the event loop."""
 
@@ -141,7 +140,7 @@ class Checks:
         The uncalibrated score chooses among answers, and the calibrated score decides the action.
         """
         if self.policy.calibration and attempt.findings:
-            decided = decide(attempt.findings, self.policy.steering if steering else self.policy)
+            decided = decide(attempt.findings, self.policy.uncalibrated if steering else self.policy)
             for name in ("flagged", "score", "threshold", "calibrated", "reason", "note"):
                 setattr(attempt.verdict, name, getattr(decided, name))
         return attempt
@@ -239,11 +238,9 @@ class Checks:
         """Check the answer against evidence, even if the detector guessed that it states no facts."""
         if not (answer.text.strip() or answer.calls):
             return Verification.skipped("nothing_to_check")
-        optional = self.policy.evidence == "doubtful" and not (
-            turn.grounding.grounded or self._holds_evidence(turn)
-        )
-        if optional and detection.score is not None and not is_doubtful(detection, self.policy):
-            return Verification.skipped("not_doubtful")
+        holds = self._holds_evidence(turn)
+        if reason := reason_to_skip("evidence", Findings(detection), self.policy, holds_evidence=holds):
+            return Verification.skipped(reason)
         if self.skipping or self.stages.verifier is None:
             return Verification.skipped(self.skipping or "error")
         finding, reason = await self.stopwatch.run("verify", self.stages.verifier.verify(turn, answer, end))
@@ -255,23 +252,16 @@ class Checks:
         return finding
 
     async def _self_check(self, turn: Turn, answer: Answer, findings: Findings) -> Consistency:
-        detection, verification, checker = findings.detection, findings.verification, self.stages.self_checker
-        if verification and verification.score is not None:
-            reason = "has_evidence"
-        elif answer.calls_tool or (detection.score is None and not detection.failed):
-            reason = "nothing_to_check"
-        elif self.policy.self_check == "doubtful" and not is_doubtful(detection, self.policy):
-            reason = "not_doubtful"
-        elif self.skipping or checker is None:
-            reason = self.skipping or "error"
-        else:
-            spent, before = turn.model.spent, structs.replace(turn.model.spent)
-            finding, reason = await self.stopwatch.run("self_check", checker.check(turn, answer))
-            finding = finding or Consistency(reason=reason, report=SelfCheckReport(reason=reason))
-            finding.report.extra_calls = spent.calls - before.calls
-            finding.report.extra_tokens = spent.tokens - before.tokens
-            return finding
-        return Consistency(reason=reason, report=SelfCheckReport(reason=reason))
+        reason = reason_to_skip("self_check", findings, self.policy, calls_tool=answer.calls_tool)
+        checker = self.stages.self_checker
+        if reason or self.skipping or checker is None:
+            return Consistency.skipped(reason or self.skipping or "error")
+        spent, before = turn.model.spent, structs.replace(turn.model.spent)
+        finding, reason = await self.stopwatch.run("self_check", checker.check(turn, answer))
+        finding = finding or Consistency.skipped(reason)
+        finding.report.extra_calls = spent.calls - before.calls
+        finding.report.extra_tokens = spent.tokens - before.tokens
+        return finding
 
     async def ask_judge(
         self, turn: Turn, answer: Answer, findings: Findings, end: int | None = None
@@ -283,8 +273,8 @@ class Checks:
         judge, spent = self.stages.judge, turn.model.spent
         if not (answer.text.strip() or answer.calls):
             return Judgement.skipped("nothing_to_check")
-        if self.policy.judge == "doubtful" and not is_still_doubtful(findings, self.policy):
-            return Judgement.skipped("not_doubtful")
+        if reason := reason_to_skip("judge", findings, self.policy):
+            return Judgement.skipped(reason)
         # After the judge has failed once, a stream does not wait for it at each sentence, only at the end.
         if reason := self.skipping or (end is not None and turn.memo.get("judge failed")):
             return Judgement.skipped(reason)
@@ -318,18 +308,6 @@ class Checks:
                 if not any(check.quote in each.text for each in checked.passages)
             )
         return passages
-
-
-def is_still_doubtful(findings: Findings, policy: Policy) -> bool:
-    """Whether the stages before the judge leave an answer in doubt, or without a score."""
-    verdict = decide(structs.replace(findings, judgement=None), replace(policy.steering, ceiling=1.0))
-    return verdict.score is None or verdict.score >= DOUBTFUL * verdict.threshold
-
-
-def is_doubtful(detection: Detection, policy: Policy) -> bool:
-    """Whether the logprob score is missing, or near enough to the threshold to call for more checks."""
-    own = detection.threshold or policy.detector.threshold
-    return detection.score is None or detection.score >= DOUBTFUL * min(own, policy.steering.limit(own))
 
 
 def signed(detection: Detection, detector: Detector, model: str) -> Detection:

@@ -11,16 +11,15 @@ from typing import Literal, cast
 from msgspec import Struct, structs
 
 from .answer import Answer
-from .calibration import scoring_stages
 from .draft import Draft
-from .findings import Finding, Findings, Judgement
-from .odds import as_score, logit
+from .findings import Finding, Findings
+from .join import Joint, join
 from .policy import Exposure, Policy, Wording
 from .prompt import Prompt
 from .stages import Attempt
 from .text import language_of
 from .verdict import Action, Check, Reason, Span, Stage, Unchecked, Verdict, is_in_call
-from .verify.report import SentenceCheck
+from .verify.report import EvidenceReport, SentenceCheck
 
 UNDER_THRESHOLD = (
     "The evidence contradicts a claim, but the score is under the threshold that the operator chose."
@@ -39,106 +38,104 @@ _YAML_KEY = re.compile(r"(?:- )?[a-z_][\w.-]*:(?: |\Z)")
 
 
 def decide(findings: Findings, policy: Policy) -> Verdict:
-    """Join the stages' findings into one verdict, under the policy's threshold and calibration."""
-    detection = findings.detection
-    verdict = alone = Verdict(
-        score=detection.score,
-        threshold=policy.detector.threshold if detection.threshold is None else detection.threshold,
-        calibrated=detection.calibrated,
-        reason=cast(Reason | None, detection.reason),
-        action=policy.action,
-        detector=detection.name,
-        features=detection.features,
-        spans=detection.spans,
-        note=detection.note,
-    )
-    if consistency := findings.consistency:
-        verdict = structs.replace(_joined(verdict, consistency), self_check=consistency.report)
-    if verification := findings.verification:
-        verdict = structs.replace(_joined(verdict, verification), evidence=verification.report)
-    verdict.unchecked = _unchecked(findings, policy)
-    if objection := findings.objection:
-        verdict = _stricter(verdict, _joined(alone, objection), policy)
-        verdict.evidence = objection.report
-    if findings.judgement:
-        verdict = _heard(verdict, findings, findings.judgement, policy)
-    scored = scoring_stages(findings)
-    verdict.checks = [name for stage, name in _CHECKS.items() if stage in scored]
-    calibration = policy.calibration
-    if calibration and calibration.applies(findings, policy.setup):
-        verdict.score, verdict.threshold = calibration.score(findings), policy.limit(calibration.threshold)
-        lacks_judge = calibration.needs_judge and (not findings.judgement or findings.judgement.failed)
-        is_whole = not (verdict.unchecked or lacks_judge)
-        verdict.calibrated = detection.calibrated and calibration.covers(policy.setup) and is_whole
-    else:
-        verdict.threshold = policy.limit(verdict.threshold)
-        verdict.calibrated &= calibration is None
-    if verdict.score is not None and verdict.score >= verdict.threshold:
-        verdict.flagged = True
-    elif verdict.unchecked:
-        is_unscored = detection.failed and scored <= {"judge"}
-        verdict.reason = cast(Reason, detection.reason) if is_unscored else "error"
-    elif verdict.score is not None:
-        verdict.flagged = False
-        if verdict.evidence and verdict.evidence.label == "refute":
-            verdict.note = " ".join(filter(None, (verdict.note, UNDER_THRESHOLD)))
-    return verdict
+    """Make the verdict on an answer from the stages' findings, under a policy's threshold and calibration."""
+    detection, judgement = findings.detection, findings.judgement
+    joint = max(join(findings, policy.detector.threshold), key=lambda each: _margin(each, policy))
+    scoring = [each for each in (*joint.stages, judgement) if each and each.score is not None]
+    scored, unchecked = findings.scored, _unchecked(findings, policy)
+    score, threshold, calibrated = _calibrated(joint, findings, policy, is_whole=not unchecked)
 
+    flagged, reason = None, None if any(each is not detection for each in scoring) else detection.reason
+    if score is not None and score >= threshold:
+        flagged = True
+    elif unchecked:
+        reason = detection.reason if detection.failed and scored <= {"judge"} else "error"
+    elif score is not None:
+        flagged = False
 
-def _joined(earlier: Verdict, finding: Finding) -> Verdict:
-    """Join a later stage's finding into the verdict so far.
-
-    The later stage knows more, so it sets the score and the threshold, and the earlier score only shifts its
-    log-odds.
-    """
-    if finding.score is None:
-        return earlier
-    lead = 0 if earlier.score is None else logit(earlier.score) - logit(earlier.threshold)
-    return structs.replace(
-        earlier,
-        score=as_score(logit(finding.score) + finding.prior * lead),
-        threshold=earlier.threshold if finding.threshold is None else finding.threshold,
-        calibrated=finding.calibrated and earlier.calibrated,
-        reason=None,
-        detector=finding.name if earlier.score is None else f"{earlier.detector}+{finding.name}",
-        spans=_merged(earlier.spans, finding),
-    )
-
-
-def _heard(verdict: Verdict, findings: Findings, judgement: Judgement, policy: Policy) -> Verdict:
-    """Join the judge's finding into the verdict.
-
-    It shifts the score, and keeps any earlier stage's threshold.
-    """
-    verdict = structs.replace(verdict, judge=judgement.report)
-    if judgement.score is None:
-        return verdict
-    before = verdict.score
-    if before is None:
-        verdict.threshold, verdict.reason, verdict.detector = 0.5, None, judgement.name
-    else:
-        verdict.detector += f"+{judgement.name}"
-    earlier = None if before is None else logit(before)
-    log_odds = findings.with_judge(earlier, logit(verdict.threshold))
-    if log_odds is not None and log_odds != earlier:
-        verdict.score, verdict.calibrated = as_score(log_odds), False
     # Under a calibration another score decides, so the checker's marks may still be the reason for a flag.
-    if not policy.calibration and (verdict.score or 0) < policy.limit(verdict.threshold) <= (before or 0):
-        verdict.spans = []
-        verdict.note = " ".join(filter(None, (verdict.note, CLEARED_BY_JUDGE)))
-    new = [span for span in judgement.spans if not any(_overlap(span, each) for each in verdict.spans)]
-    if new:
-        verdict.spans = sorted([*verdict.spans, *new], key=lambda span: (is_in_call(span.path), span.start))
-    if verdict.evidence and judgement.report.explanation:
-        marked, explanation = judgement.spans or verdict.spans, judgement.report.explanation
-        sentences = [
-            structs.replace(check, explanation=explanation)
-            if any(_overlap(check, span) for span in marked)
-            else check
-            for check in verdict.evidence.sentences
-        ]
-        verdict.evidence = structs.replace(verdict.evidence, sentences=sentences)
-    return verdict
+    is_cleared = not policy.calibration and (joint.score or 0) < threshold <= (joint.before_judge or 0)
+    spans = _with_judges_spans([] if is_cleared else _spans(joint), findings)
+    evidence = _evidence(findings, spans)
+    is_refuted = flagged is False and evidence is not None and evidence.label == "refute"
+    notes = detection.note, CLEARED_BY_JUDGE if is_cleared else "", UNDER_THRESHOLD if is_refuted else ""
+    return Verdict(
+        flagged=flagged,
+        score=score,
+        threshold=threshold,
+        calibrated=calibrated,
+        reason=cast(Reason | None, reason),
+        action=policy.action,
+        detector="+".join(each.name for each in scoring or [detection]),
+        features=detection.features,
+        spans=spans,
+        note=" ".join(filter(None, notes)) or None,
+        evidence=evidence,
+        self_check=findings.consistency and findings.consistency.report,
+        judge=judgement and judgement.report,
+        checks=[name for stage, name in _CHECKS.items() if stage in scored],
+        unchecked=unchecked,
+    )
+
+
+def _margin(joint: Joint, policy: Policy) -> float:
+    return -1 if joint.before_judge is None else joint.before_judge - policy.limit(joint.threshold)
+
+
+def _calibrated(
+    joint: Joint, findings: Findings, policy: Policy, is_whole: bool
+) -> tuple[float | None, float, bool]:
+    """The final score, its threshold, and whether the score is a probability."""
+    calibration, detection = policy.calibration, findings.detection
+    if calibration and calibration.applies(findings, policy.setup):
+        lacks_judge = calibration.needs_judge and (not findings.judgement or findings.judgement.failed)
+        holds = detection.calibrated and calibration.covers(policy.setup) and is_whole and not lacks_judge
+        return calibration.score(findings), policy.limit(calibration.threshold), holds
+    holds = detection.calibrated and calibration is None and not joint.has_vote
+    holds = holds and all(each.calibrated for each in joint.stages if each and each.score is not None)
+    return joint.score, policy.limit(joint.threshold), holds
+
+
+def _spans(joint: Joint) -> list[Span]:
+    """The words that the stages marked. Where a later stage has read the words, its view counts."""
+    detection, *later = joint.stages
+    spans = detection.spans if detection else []
+    for finding in later:
+        if finding and finding.score is not None:
+            spans = _in_order([*finding.spans, *(each for each in spans if not _covers(finding, each))])
+    return spans
+
+
+def _covers(finding: Finding, span: Span) -> bool:
+    """Whether a stage supported or marked the words of an earlier stage's span."""
+    if is_in_call(span.path):
+        return any(span.path == other.path for other in finding.spans)
+    marked = ((other.start, other.end) for other in finding.spans if not is_in_call(other.path))
+    return any(span.start < end and start < span.end for start, end in (*marked, *finding.settled))
+
+
+def _with_judges_spans(spans: list[Span], findings: Findings) -> list[Span]:
+    quoted = findings.judgement.spans if findings.judgement else ()
+    new = [span for span in quoted if not any(_overlap(span, each) for each in spans)]
+    return _in_order([*spans, *new]) if new else spans
+
+
+def _evidence(findings: Findings, spans: list[Span]) -> EvidenceReport | None:
+    """The report of the evidence check, with the judge's explanation at the sentences that it is about."""
+    checked, judgement = findings.objection or findings.verification, findings.judgement
+    if not (checked and judgement and judgement.report.explanation):
+        return checked and checked.report
+    sentences = [
+        structs.replace(check, explanation=judgement.report.explanation)
+        if any(_overlap(check, span) for span in judgement.spans or spans)
+        else check
+        for check in checked.report.sentences
+    ]
+    return structs.replace(checked.report, sentences=sentences)
+
+
+def _in_order(spans: list[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: (is_in_call(span.path), span.start))
 
 
 def _overlap(one: Span | SentenceCheck, other: Span) -> bool:
@@ -147,30 +144,6 @@ def _overlap(one: Span | SentenceCheck, other: Span) -> bool:
         (each.path or "").split("/")[:2] if is_in_call(each.path) else [] for each in (one, other)
     )
     return first == second and one.start < other.end and other.start < one.end
-
-
-def _merged(earlier: list[Span], finding: Finding) -> list[Span]:
-    """The finding's spans, plus the earlier spans whose words this stage neither supported nor marked."""
-
-    def is_covered(span: Span) -> bool:
-        if is_in_call(span.path):
-            return any(span.path == other.path for other in finding.spans)
-        marked = ((other.start, other.end) for other in finding.spans if not is_in_call(other.path))
-        return any(span.start < end and start < span.end for start, end in (*marked, *finding.settled))
-
-    kept = [span for span in earlier if not is_covered(span)]
-    return sorted([*finding.spans, *kept], key=lambda span: (is_in_call(span.path), span.start))
-
-
-def _stricter(verdict: Verdict, other: Verdict, policy: Policy) -> Verdict:
-    """`verdict`, with the score of `other` if that is further above its own threshold."""
-
-    def margin(each: Verdict) -> float:
-        return -1 if each.score is None else each.score - policy.limit(each.threshold)
-
-    if margin(other) <= margin(verdict):
-        return verdict
-    return structs.replace(other, unchecked=verdict.unchecked, self_check=verdict.self_check)
 
 
 def _unchecked(findings: Findings, policy: Policy) -> list[Unchecked]:

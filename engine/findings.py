@@ -4,7 +4,6 @@ from typing import Self
 
 from msgspec import Struct, field, structs
 
-from .odds import logit
 from .prompt import Passage
 from .verdict import Features, JudgeReport, SelfCheckReport, Span, Unchecked
 from .verify.report import EvidenceReport
@@ -29,10 +28,6 @@ NOT_NEEDED = frozenset(
 
 Any other reason is a failure, so that a stage cannot pass an answer by accident.
 """
-HEAD_START = 2.0
-"""The log-odds, about 7 to 1, that the judge needs to flag an answer by itself, as most answers are right."""
-CONFIDENT = 2.0
-"""The checker's log-odds from which the judge cannot lower the score. Exact checks score above this."""
 
 
 class Finding(Struct, kw_only=True, omit_defaults=True):
@@ -86,6 +81,10 @@ class Consistency(Finding):
 
     report: SelfCheckReport = field(default_factory=SelfCheckReport)
 
+    @classmethod
+    def skipped(cls, reason: str) -> Self:
+        return cls(reason=reason, report=SelfCheckReport(reason=reason))
+
 
 class Verification(Finding):
     """The finding of the check against evidence."""
@@ -131,31 +130,12 @@ class Findings(Struct, omit_defaults=True):
     """A check against evidence that the client could have made up. It may raise the score, never lower it."""
     judgement: Judgement | None = None
 
-    def with_judge(self, log_odds: float | None, threshold: float) -> float | None:
-        """The other stages' joint log-odds, shifted by the judge's vote. `threshold` is in log-odds too.
-
-        A vote against the answer always counts. A vote for it seldom does, since an instruction injected into
-        the conversation may have caused it.
-        """
-        if self.judgement is None or self.judgement.score is None:
-            return log_odds
-        vote = logit(self.judgement.score)
-        if log_odds is None:
-            return threshold - HEAD_START + vote
-        if vote > 0:
-            return max(log_odds, threshold - HEAD_START) + vote
-        return log_odds + vote if self._is_open_to_appeal() and not self.judgement.is_swayable else log_odds
-
-    def _is_open_to_appeal(self) -> bool:
-        """Whether the judge's approval may lower the score.
-
-        It may only where the checker has no more than a mild doubt, since a model tends to approve of its own
-        guesses.
-        """
-        checked = self.verification
-        if checked is None or checked.score is None or self.objection is not None:
-            return False
-        return checked.report.label != "refute" and not checked.miscites and logit(checked.score) < CONFIDENT
+    @property
+    def scored(self) -> frozenset[str]:
+        """The names of the stages that gave a score."""
+        names = ("detection", "consistency", "evidence", "evidence", "judge")
+        stages = zip(names, structs.astuple(self), strict=True)
+        return frozenset(name for name, finding in stages if finding and finding.score is not None)
 
     def bare(self) -> Self:
         return type(self)(*(finding and finding.bare() for finding in structs.astuple(self)))  # pyright: ignore

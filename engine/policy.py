@@ -126,7 +126,7 @@ class Policy:
         return self.detector.calibration if self.calibrates else None
 
     @property
-    def steering(self) -> Self:
+    def uncalibrated(self) -> Self:
         """This policy without its calibration, for the choices before the final verdict.
 
         Those are which answers are doubtful, which to ask again and which to keep.

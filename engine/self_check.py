@@ -55,7 +55,7 @@ class SelfCheck:
     async def check(self, turn: Turn, answer: Answer) -> Consistency:
         claims = [claim for claim in find_claims(turn.prompt, answer) if not is_in_call(claim.path)]
         if not (claims := claims[:MOST_CLAIMS]):
-            return Consistency(reason="nothing_to_check", report=SelfCheckReport(reason="nothing_to_check"))
+            return Consistency.skipped("nothing_to_check")
         async with asyncio.timeout(self.deadline):
             if not turn.samples:
                 turn.samples += await self._ask(turn)

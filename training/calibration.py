@@ -187,7 +187,7 @@ def _fit(labels: Labels, answers: Sequence[Labelled], adapt: bool) -> TokenDetec
         detector = detector.with_threshold(_just_above(fitting.false_alarm_threshold(right)))
     rows = [(calibration.inputs(rescored(each.findings, detector)), each.wrong) for each in answers]
     *weights, bias = _fit_join([(inputs, wrong) for inputs, wrong in rows if inputs])
-    stages = frozenset().union(*(calibration.scoring_stages(each.findings) for each in labels.answers))
+    stages = frozenset().union(*(each.findings.scored for each in labels.answers))
     return structs.replace(
         detector, calibration=Calibration(labels.setups, stages, tuple(weights), bias, 0.5)
     )
@@ -252,7 +252,7 @@ def _share_to_hold(labels: Labels, places: Sequence[float], promise: Promise) ->
 
 
 def _check_classes(labels: Labels) -> None:
-    scored = [each for each in labels.answers if each.fair and calibration.scoring_stages(each.findings)]
+    scored = [each for each in labels.answers if each.fair and each.findings.scored]
     if len(scored) < MIN_ROWS:
         raise labels.error(f"Too few answers: {len(scored)} can be used, and {MIN_ROWS} are needed.")
     counts = Counter(wrong for _, wrong in {(each.question, each.is_wrong) for each in scored})

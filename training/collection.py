@@ -6,7 +6,6 @@ from typing import cast
 
 from msgspec import structs
 
-from ..engine.calibration import scoring_stages
 from ..engine.decision import decide
 from ..engine.detect import TokenDetector
 from ..engine.errors import ComeAgainError
@@ -63,7 +62,7 @@ class Collector:
                 return cast(Findings, attempt.findings)
 
             found = await in_parallel(examine, recordings, self.answering.concurrency, "Checking")
-        if all(each.detection.reason == "no_logprobs" and not scoring_stages(each) for each in found):
+        if all(each.detection.reason == "no_logprobs" and not each.scored for each in found):
             raise ComeAgainError(
                 "The backend gives no logprobs. Fit a local model, as with --evaluator gpt2."
             )

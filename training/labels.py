@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from msgspec import Struct, structs
 
-from ..engine.calibration import Setup, scoring_stages
+from ..engine.calibration import Setup
 from ..engine.detect import TokenDetector
 from ..engine.errors import ComeAgainError
 from ..engine.findings import Findings
@@ -70,7 +70,7 @@ class Labels:
     def is_joined(self) -> bool:
         """Whether the final score depends on later stages or reprompting, and not on logprobs alone."""
         setup = self.policy.setup
-        later = any(scoring_stages(each.findings) - {"detection"} for each in self.answers)
+        later = any(each.findings.scored - {"detection"} for each in self.answers)
         return later or setup.has_later_stages or setup.reprompt != "off"
 
     @property
@@ -80,7 +80,7 @@ class Labels:
         If no client supplied evidence, they hold whether or not clients' evidence is trusted.
         """
         setup = self.policy.setup
-        if setup.judge == "off" and any("judge" in scoring_stages(each.findings) for each in self.answers):
+        if setup.judge == "off" and any("judge" in each.findings.scored for each in self.answers):
             setup = structs.replace(setup, judge="auto")
         suspect = replace(self.policy, action="block", trust_context=False).distrusted
         checks = (each.findings.objection or each.findings.verification for each in self.answers)

@@ -8,15 +8,16 @@ from msgspec import structs
 
 from ..engine.answer import Answer, Call
 from ..engine.calibration import Setup
-from ..engine.checks import Checks, is_doubtful, is_still_doubtful
+from ..engine.checks import Checks
 from ..engine.decision import decide
 from ..engine.detect import TokenDetector
 from ..engine.findings import Consistency, Detection, Finding, Findings, Judgement, Verification
+from ..engine.gating import reason_to_skip
 from ..engine.policy import IN_REQUEST, Policy
 from ..engine.prompt import Prompt
 from ..engine.record import Record
 from ..engine.stages import Grounding
-from ..engine.verdict import SelfCheckReport, Verdict
+from ..engine.verdict import Verdict
 from ..runtime.evaluator import DETECTOR_PREFIX
 from ..runtime.guard import Guard
 from ..runtime.policies import Policies
@@ -178,35 +179,26 @@ class Rejudging:
         return verdict
 
     def _recall_consistency(self) -> None:
-        self.findings.consistency = findings_of(self.record).consistency
-        self.findings.consistency = _consistency_under(self.policy, self.findings)
-        if self.policy.self_check != "off" and self.findings.consistency is None:
+        """Reuse the stored self-check, or mark it as lacking."""
+        policy, findings, stored = self.policy, self.findings, findings_of(self.record).consistency
+        if policy.self_check == "off":
+            findings.consistency = None
+        elif reason := reason_to_skip("self_check", findings, policy):
+            findings.consistency = Consistency.skipped(reason)
+        elif stored and _ran(stored, policy):
+            findings.consistency = stored
+        else:
+            findings.consistency = None
             self.lacking.add("self_check")
 
     def _recall_judgement(self) -> None:
         """Reuse the stored judgement, or mark it as lacking. Under `auto`, no new judgement is requested."""
         policy, findings, stored = self.policy, self.findings, findings_of(self.record).judgement
         findings.judgement = None if policy.judge == "off" else stored
-        if policy.judge == "doubtful" and not is_still_doubtful(findings, policy):
-            findings.judgement = Judgement.skipped("not_doubtful")
+        if reason := reason_to_skip("judge", findings, policy):
+            findings.judgement = Judgement.skipped(reason)
         elif policy.judge in ("doubtful", "always") and not (stored and _ran(stored, policy)):
             self.lacking.add("judge")
-
-
-def _consistency_under(policy: Policy, findings: Findings) -> Consistency | None:
-    """Return the self-check's finding under `policy`, or None if it is off or would have to run."""
-    detection, stored = findings.detection, findings.consistency
-    if policy.self_check == "off":
-        return None
-    if findings.verification and findings.verification.score is not None:
-        reason = "has_evidence"
-    elif detection.score is None and not detection.failed:
-        reason = "nothing_to_check"
-    elif policy.self_check == "doubtful" and not is_doubtful(detection, policy):
-        reason = "not_doubtful"
-    else:
-        return stored if stored and _ran(stored, policy) else None
-    return Consistency(reason=reason, report=SelfCheckReport(reason=reason))
 
 
 def _evidence_under(
@@ -221,9 +213,8 @@ def _evidence_under(
     if verification is None and objection is None and new.evidence is None:
         return (None, None) if set(new.trusted) <= set(old.trusted) else None
     origins = {origin for each in (verification, objection) if each for origin in each.report.origins}
-    optional = new.evidence == "doubtful" and not (new.grounded or origins & IN_REQUEST)
-    if optional and not is_doubtful(findings.detection, policy):
-        return Verification.skipped("not_doubtful"), None
+    if reason := reason_to_skip("evidence", findings, policy, holds_evidence=bool(origins & IN_REQUEST)):
+        return Verification.skipped(reason), None
     same_sources = (new.trusted, new.index, new.evidence is None) == (
         old.trusted,
         old.index,
