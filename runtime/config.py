@@ -1,7 +1,6 @@
 """Reads settings from flags, then `COMEAGAIN_*` variables, then a TOML file."""
 
 import difflib
-import logging
 import os
 import tomllib
 import typing
@@ -65,11 +64,8 @@ def is_list(name: str) -> bool:
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
-    def warn(doubt: str) -> None:
-        logging.getLogger("comeagain").warning("The settings file %s: %s.", file, doubt)
-
     try:
-        return tomllib.loads(decode(file.read_bytes(), warn))
+        return tomllib.loads(decode(file.read_bytes()))
     except OSError as error:
         raise ComeAgainError(f"Cannot read the settings file {file}: {error.strerror}.") from None
     except Unreadable as error:

@@ -3,7 +3,6 @@
 import ast
 import gzip
 import json
-import logging
 import re
 import unicodedata
 import warnings
@@ -11,7 +10,6 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from io import BufferedIOBase
 from itertools import chain, islice
 from pathlib import Path
@@ -19,7 +17,7 @@ from typing import Any
 
 from ..engine.errors import ComeAgainError, require_extra
 from ..engine.prompt import Passage, as_context
-from ..sources.files import PARSERS, Cells, Unreadable, Warn, csv_rows, decode, find_header, unfenced
+from ..sources.files import PARSERS, Cells, Unreadable, csv_rows, decode, find_header, unfenced
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 1 << 30
@@ -58,8 +56,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _Rows = Iterator[tuple[str, Any]]
 """What each format's reader yields: a row's location, for error messages, and the row."""
-
-log = logging.getLogger("comeagain")
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,17 +167,14 @@ def _first_records(path: Path, limit: int) -> list[Row] | None:
             start = stream.read(size)
         if len(start) < size:
             break
-        notes: list[str] = []
         # An error may be due to the cut. If it is not, reading the whole file reports it.
         with suppress(ComeAgainError):
             # The cut must fall neither inside a character nor inside a quoted cell.
-            text = _decoded(start.rstrip(_HIGH_BYTES), path, notes.append)
+            text = _decoded(start.rstrip(_HIGH_BYTES), path)
             if text.count('"') % 2:
                 text = text[: text.rindex('"')]
             records = list(islice(_records(_text_rows(text, path)), wanted))
             if len(records) == wanted:
-                for note in notes:
-                    _warn(path, note)
                 return records[:limit]
     return None
 
@@ -206,19 +199,15 @@ def _text_rows(text: str, path: Path) -> _Rows:
 
 
 def read_text(path: Path) -> str:
-    """Reads a text file in any common encoding, gzipped or not."""
-    return _decoded(_read(path), path, partial(_warn, path))
+    """Reads a text file in UTF-8 or UTF-16, gzipped or not."""
+    return _decoded(_read(path), path)
 
 
-def _decoded(data: bytes, path: Path, warn: Warn) -> str:
+def _decoded(data: bytes, path: Path) -> str:
     try:
-        return decode(data, warn)
+        return decode(data)
     except Unreadable as problem:
         raise ComeAgainError(f"{path}: {problem}.") from None
-
-
-def _warn(path: Path, note: str) -> None:
-    log.warning("%s: %s.", path, note)
 
 
 def _read(path: Path) -> bytes:

@@ -17,7 +17,7 @@ import mammoth
 import openpyxl
 import pptx
 import pypdf
-from bs4.dammit import EncodingDetector, UnicodeDammit
+from bs4.dammit import EncodingDetector
 from openpyxl.utils import column_index_from_string
 from pptx.shapes.group import GroupShape
 from pypdf.errors import FileNotDecryptedError
@@ -73,21 +73,22 @@ def _plain(text: str) -> str:
 
 
 def _text(path: Path, warn: Warn) -> list[Section]:
-    return [Section(_unwrapped(_plain(decode(path.read_bytes(), warn))))]
+    return [Section(_unwrapped(_plain(decode(path.read_bytes()))))]
 
 
 def _markdown(path: Path, warn: Warn) -> list[Section]:
-    return markdown_sections(_plain(decode(path.read_bytes(), warn)))
+    return markdown_sections(_plain(decode(path.read_bytes())))
 
 
 def _html(path: Path, warn: Warn) -> list[Section]:
     data = path.read_bytes()
-    declared = EncodingDetector.find_declared_encoding(data, is_html=True) or ""
-    # Distrust a declared UTF encoding: editors often save in another and leave the declaration.
-    own = declared and not declared.startswith("utf")
-    return html_sections(
-        UnicodeDammit(data, is_html=True).unicode_markup or "" if own else decode(data, warn)
-    )
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True) or "utf-8"
+    # A byte-order mark overrides the declaration, and a page that says UTF-16 in ASCII is not UTF-16.
+    is_unicode = declared.startswith("utf") or EncodingDetector.strip_byte_order_mark(data)[1]
+    try:
+        return html_sections(decode(data, None if is_unicode else declared))
+    except LookupError:  # No encoding has the declared name.
+        return html_sections(decode(data))
 
 
 def _pdf(path: Path, warn: Warn) -> list[Section]:
@@ -127,7 +128,7 @@ def _unwrapped(text: str) -> str:
 
 def _json(path: Path, warn: Warn) -> Iterable[Section]:
     """Parse one JSON value, an array or JSON Lines, regardless of the file's extension."""
-    text = decode(path.read_bytes(), warn)
+    text = decode(path.read_bytes())
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -163,7 +164,7 @@ def _item(item: Any, place: str) -> Section:
 
 def _csv(path: Path, warn: Warn) -> Iterable[Section]:
     try:
-        return _rows(list(csv_rows(unfenced(decode(path.read_bytes(), warn)))), "line")
+        return _rows(list(csv_rows(unfenced(decode(path.read_bytes())))), "line")
     except Unreadable as error:
         raise Unreadable(f"line {error.line} is {error}" if error.line else str(error)) from None
 

@@ -2,7 +2,7 @@
 
 import csv
 import io
-import math
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,19 +10,13 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-import charset_normalizer
-
 PARSERS = ("bs4", "lxml", "mammoth", "openpyxl", "pptx", "pypdf")
 """The modules that `documents` needs from the `index` extra."""
 MAX_CELL = 10_000_000
 TITLE_ROWS = 10
 """The most rows that may stand above a table's header."""
 
-# If allowed every code page, charset_normalizer mistakes short Western files for Baltic or Chinese.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_GARBLED = 1
-"""The charset_normalizer `chaos` score from which a Windows-1252 decoding is rejected as garbled."""
-_NOT_ASCII = re.compile(r"[^\0-\x7f]")
+_LINE_END = re.compile(r"\r\r?\n|\r")
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 50
@@ -54,24 +48,25 @@ class Header(NamedTuple):
     """For each column, what an upper header row calls its group of columns. Empty where there is none."""
 
 
-def decode(data: bytes, warn: Warn) -> str:
+def decode(data: bytes, encoding: str | None = None) -> str:
     """Decode a file's bytes, and normalise its line endings.
 
-    Nearly any bytes are valid in Windows-1252, and no test tells it from a neighbouring code page. So Unicode
-    is preferred, and reading a file as Windows-1252 is always reported, with a sample for the user to judge.
+    It must be Unicode, unless it has declared its `encoding`. Nearly any bytes are valid in any code page, so
+    a guess among those would garble text unseen.
     """
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if match is None or (match.encoding == "cp1252" and match.chaos >= _GARBLED):
-        raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252, so save it as UTF-8")
-    if "\0" in (text := str(match))[:4096]:
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = _LINE_END.sub("\n", error.object[: error.start].decode(errors="replace"))
+        after = error.object[error.start : error.start + 24].decode(errors="replace")
+        line, sample = before.count("\n") + 1, " ".join(f"{before[-16:]}{after}".split())
+        raise Unreadable(
+            f"it is not text in {encoding or 'UTF-8 or UTF-16'}, as line {line} reads {sample!r}. "
+            'Save it as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
+    if "\0" in text[:4096]:
         raise Unreadable("it holds NUL bytes, so it is not text, or is UTF-16 without a byte-order mark")
-    if match.encoding == "cp1252" and (odd := _NOT_ASCII.search(text)):
-        sample = " ".join(text[max(0, odd.start() - 15) : odd.end() + 25].split())
-        warn(f"it is not UTF-8, and reads {sample!r} in Windows-1252. If that is wrong, save it as UTF-8")
-    return re.sub(r"\r\r?\n|\r", "\n", text).rstrip("\x1a")
+    return _LINE_END.sub("\n", text).rstrip("\x1a")
 
 
 def unfenced(text: str) -> str:

@@ -22,7 +22,7 @@ JSON_LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 SAVED = {
     "plain.csv": CSV.encode(),
     "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
-    "excel.csv": CSV.encode("cp1252"),
+    "big-endian.csv": f"\ufeff{CSV}".encode("utf-16-be"),
     "unicode.txt": 'Question\tGold Answer\nWho wrote "Emma", roughly?\tAusten\nOù?\t7\n'.encode("utf-16"),
     "semicolons.csv": (
         "sep=;\n" + CSV.replace(",", ";").replace("; ", ", ").replace("\n", ";\n;;\n")
@@ -204,11 +204,11 @@ def test_a_fault_among_the_first_rows_is_named_under_a_limit_too(read, monkeypat
 
 
 @pytest.mark.parametrize("limit", [None, 1])
-def test_a_table_that_is_not_unicode_is_reported_once_with_a_sample(read, monkeypatch, caplog, limit):
+def test_a_table_that_is_not_unicode_is_refused_at_its_first_such_line(read, monkeypatch, limit):
     monkeypatch.setattr("comeagain.runtime.tables._START_SIZES", (100, 5000))
-    read("a.csv", ("question,answer\n" + "Who was king?,Władysław\n" * 500).encode("cp1250"), limit=limit)
-    [warning] = caplog.messages
-    assert "a.csv: it is not UTF-8" in warning and "W³adys³aw" in warning
+    table = "question,answer\r\nWho is king?,Carl\r\n" + "Who was king?,Władysław\r\n" * 500
+    with pytest.raises(ComeAgainError, match=r"a\.csv: .* line 3 reads .*W\ufffdadys.*CSV UTF-8"):
+        read("a.csv", table.encode("cp1250"), limit=limit)
 
 
 def test_a_hub_name_carries_its_config_and_split(tmp_path, monkeypatch):

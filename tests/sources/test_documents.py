@@ -133,7 +133,7 @@ def test_one_column_keeps_its_commas(read):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", ["The café opens.\n\nAt nine.", "It costs €5 – “ok”", "Où?"])
 def test_text_reads_the_same_however_it_was_saved(read, text, encoding, end):
@@ -154,17 +154,14 @@ def test_short_utf8_is_never_taken_for_a_code_page(read, text):
         ("退款政策", "gbk"),
         ("Kto był królem?", "cp1250"),
         ("İade süresi kaç gün?", "cp1254"),
+        ("The café opens", "cp1252"),
         ("The café opens", "mac_roman"),
         ("Größe ändern", "cp850"),
     ],
 )
-def test_another_code_page_is_never_misread_in_silence(read, text, encoding):
-    said = []
-    try:
-        read("a.txt", text.encode(encoding), warn=said.append)
-    except Unreadable as refusal:
-        said.append(str(refusal))
-    assert len(said) == 1 and "save it as UTF-8" in said[0]
+def test_a_code_page_is_never_guessed(read, text, encoding):
+    with pytest.raises(Unreadable, match=r"line 2 reads .* Save it as UTF-8"):
+        read("a.txt", f"Help\n{text}".encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +174,8 @@ def test_another_code_page_is_never_misread_in_silence(read, text, encoding):
             "返金できます",
         ),
         ('<meta charset="iso-8859-1">', "cp1252", "It’s €5"),
-        ('<meta charset="utf-8">', "cp1252", "The café"),
+        ('<meta charset="iso-8859-1">', "utf-8-sig", "The café"),
+        ('<meta charset="utf-16">', "utf-8", "The café"),
         ('<meta charset="windows-1251">', "utf-16", "Возврат средств"),
         ('<meta charset="no-such">', "utf-8", "The café"),
     ],
@@ -243,8 +241,10 @@ def test_a_sparse_workbook_is_bounded(read, monkeypatch):
     [
         ("a.pdf", b"%PDF-1.4 torn", "not a readable PDF"),
         ("a.pdf", pdf(""), "run OCR"),
-        ("a.txt", bytes(range(256)), "not text"),
-        ("a.txt", "Otters".encode("utf-16-le"), "without a byte-order mark"),
+        ("a.txt", b"\x89PNG" + bytes(range(256)), "not text"),
+        ("a.txt", "Да, 5".encode("utf-16-le"), "without a byte-order mark"),
+        ("a.html", '<meta charset="utf-8">The café'.encode("cp1252"), "not text in UTF-8"),
+        ("a.html", '<meta charset="us-ascii">The café'.encode("cp1252"), "not text in us-ascii"),
         ("a.docx", b"", "not a .docx file"),
         ("a.pptx", xlsx(Prices=PRICES), "not a readable .pptx file"),
         ("a.json", '{"a": 1,\n}', "neither JSON Lines nor JSON .*line"),
