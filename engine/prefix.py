@@ -15,6 +15,7 @@ from .draft import Draft
 from .prompt import Prompt
 from .stages import Segment
 from .text import sentence_ends
+from .verify.marks import MARK_OPENERS
 
 log = logging.getLogger("comeagain")
 
@@ -44,7 +45,11 @@ class Prefix:
         self._answer = Answer()
         self._pending = ""
         self._parts_read = 0
-        self._cleared = Cleared(choice, 0, 0, policy.stream_reasoning)
+        self._checked = Cleared(choice, 0, 0, policy.stream_reasoning)
+        """How much has passed its checks."""
+        self._cleared = self._checked
+        """The same, or a sentence less while a citation of that sentence may still follow."""
+        self._may_cite = checks.has_evidence(self._turn)
         self._tripped = False
         # The self-check needs the whole answer, so nothing goes out early when it is on.
         self._shut = policy.hold == "whole" or self._turn.prompt.structured or policy.self_check != "off"
@@ -59,19 +64,26 @@ class Prefix:
         self._pending += "".join(draft.parts[self._parts_read :])
         self._parts_read = len(draft.parts)
         if ends := sentence_ends(self._pending, searched):
-            start = self._cleared.text
+            start = self._checked.text
             self._answer.text = self._answer.text[:start] + self._pending
             self._pending = self._pending[ends[-1] :]
             self._shut = self._is_of_use_only_whole(draft)
             for end in ends:
-                self._shut = self._shut or not await self._clears(start + end, draft)
-            self._note_released(segment.cuts)
+                self._shut = self._shut or not await self._passes(start + end, draft)
+        if not self._shut:
+            self._clear_before(self._pending)
+        self._note_released(segment.cuts)
         return self._cleared
 
     def has_just_tripped(self) -> bool:
         """Whether a sentence has been flagged, since the last call, in a way that later text cannot undo."""
         tripped, self._tripped = self._tripped, False
         return tripped
+
+    def _clear_before(self, following: str) -> None:
+        """Clear the checked text, unless the text that follows it is or may become a citation mark."""
+        if not self._may_cite or following.lstrip()[:1] not in ("", *MARK_OPENERS):
+            self._cleared = self._checked
 
     def _note_released(self, cuts: Sequence[tuple[int, int]]) -> None:
         """Set `released` to the end of the last stream event whose text and tokens are both cleared.
@@ -89,9 +101,10 @@ class Prefix:
             return True
         return opens_as_data(self._answer.text)
 
-    async def _clears(self, end: int, draft: Draft) -> bool:
-        checks, policy, cleared = self._checks, self._checks.policy, self._cleared
-        sentence = self._answer.text[cleared.text : end]
+    async def _passes(self, end: int, draft: Draft) -> bool:
+        checks, policy, checked = self._checks, self._checks.policy, self._checked
+        sentence = self._answer.text[checked.text : end]
+        self._clear_before(sentence)
         try:
             used = self._align(sentence, draft)
             if not used and sentence.strip():
@@ -112,12 +125,15 @@ class Prefix:
         # A check that failed now may still succeed on the whole answer.
         if verdict.flagged or verdict.unchecked:
             return False
-        cleared.text, cleared.tokens = end, cleared.tokens + used
+        if sentence.strip():
+            # Any marks that this sentence opens with have now been checked.
+            self._cleared = checked
+        self._checked = structs.replace(checked, text=end, tokens=checked.tokens + used)
         return True
 
     def _align(self, sentence: str, draft: Draft) -> int:
         """Add the sentence's tokens to the answer, and return how many of the draft's that took."""
-        answer, offset, first = self._answer, self._cleared.text, self._cleared.tokens
+        answer, offset, first = self._answer, self._checked.text, self._checked.tokens
         reasoning = "" if answer.tokens else "".join(draft.reasoning)
         # A character takes four tokens at most. The bound keeps a burst of sentences linear.
         window = first + 4 * len(sentence) + 64 if answer.tokens else None

@@ -16,6 +16,8 @@ MOST_MARKS = 500
 """The most marks that are read in one pass over an answer."""
 LONGEST_RANGE = 30
 """The most numbers in a range such as `[1-3]`."""
+MARK_OPENERS = "[【(（<\\"
+"""The characters with which a mark that stands apart from its sentence begins."""
 LABEL = r"(?i:sources?|references?|citations?)"
 
 _CODE = (

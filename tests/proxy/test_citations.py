@@ -48,3 +48,16 @@ def test_a_held_stream_withholds_a_wrong_citation(served, cited, is_withheld):
     text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
     assert text.startswith(f"{DOGS[:-1]} [1].")
     assert "Bicycles" not in text if is_withheld else text == answer
+
+
+@pytest.mark.parametrize("gap", [" ", "\n"])
+@pytest.mark.parametrize("cited", ["[2]", "[12]"])
+def test_a_held_sentence_waits_for_a_citation_after_its_full_stop(served, cited, gap):
+    backend, proxy = served
+    answer = f"{DOGS}{gap}[1]{gap}{BIKES}{gap}{cited}{gap}Have a good trip!"
+    backend.script = answering(answer)
+    messages = [{"role": "system", "content": NUMBERED}, {"role": "user", "content": QUESTION}]
+    chunks = proxy.sdk.chat.completions.create(model="blocking", messages=messages, stream=True)
+    text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+    assert text.startswith(DOGS)
+    assert text == answer if cited == "[2]" else "Bicycles" not in text
