@@ -11,7 +11,6 @@ from ..engine.decision import Delivery
 from ..engine.draft import Draft
 from ..engine.policy import Options
 from ..engine.prompt import Message
-from ..engine.text import bare_name
 from ..runtime.dialects import codec, messages
 from ..runtime.dialects.base import show_verdict, text_or_empty
 from ..runtime.dialects.codec import Json
@@ -38,7 +37,7 @@ _UNKNOWN_REQUEST = (
 )
 _BARE_PROMPT = (
     "Answers of this model are checked before they are sent, which a legacy completion would prevent. "
-    "Use /v1/chat/completions."
+    "Use /v1/chat/completions. If the model writes no answers, the operator sets fail_closed = false for it."
 )
 
 log = logging.getLogger("comeagain")
@@ -89,8 +88,8 @@ async def _admit_request(services: Services, caller: Caller, request: GuardrailR
     # A forbidden option is refused now, before the model has written an answer for nothing.
     policy = with_options(policies.of(model, caller.team), request.additional_provider_specific_params)
     # LiteLLM never hands over a streamed legacy completion, and its request looks like a whole one's, or
-    # like one for embeddings. Only a model that the settings name is known to write answers.
-    if policy.withholds and not request.structured_messages and bare_name(model) in policies.models:
+    # like one for embeddings.
+    if policy.withholds and policy.fail_closed is not False and not request.structured_messages:
         return {"action": "BLOCKED", "blocked_reason": _BARE_PROMPT}
     if request.litellm_call_id:
         await _keep_request(services, caller, request)

@@ -34,7 +34,7 @@ def backend():
 
 @pytest.fixture(scope="module")
 def proxy(backend):
-    given = {"store_text": True, "evidence": "off", "keys": KEYS, "models": {"named": {}}}
+    given = {"store_text": True, "evidence": "off", "keys": KEYS}
     with serving(Settings(upstream=backend.url, store=":memory:", **given)) as proxy:
         yield proxy
 
@@ -53,7 +53,7 @@ def gateway(backend, proxy, tmp_path_factory):
     command = os.environ.get("TEST_LITELLM") or pytest.fail("Set TEST_LITELLM, or run .ci/run.")
     served = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{backend.url}/v1", "api_key": "none"}
     config = {
-        "model_list": [{"model_name": name, "litellm_params": served} for name in ("alias", "named")],
+        "model_list": [{"model_name": "alias", "litellm_params": served}],
         "guardrails": [guardrail(proxy, key) for key in KEYS],
     }
     path, port = tmp_path_factory.mktemp("litellm") / "litellm.yaml", free_port()
@@ -74,10 +74,7 @@ def send(gateway, proxy, key, api="chat", stream=False):
     return reply, stored(proxy, f"litellm-{reply.headers['x-litellm-call-id']}", bearer(key)).json()
 
 
-# LiteLLM shows no guardrail a legacy completion that is streamed.
-ROUTES = [
-    (api, stream) for api in PATHS for stream in (False, True) if (api, stream) != ("completions", True)
-]
+ROUTES = [(api, stream) for api in PATHS for stream in (False, True) if api != "completions"]
 
 
 @pytest.mark.parametrize(("api", "stream"), ROUTES)
@@ -98,10 +95,10 @@ def test_block_withholds_a_guess_and_passes_the_rest(gateway, proxy, backend, ap
 
 @whole_and_streamed
 @pytest.mark.parametrize("api", PATHS)
-def test_a_model_with_a_table_takes_no_legacy_completion_under_block(gateway, backend, api, stream):
+def test_block_takes_no_legacy_completion(gateway, backend, api, stream):
     backend.reset()
     backend.script = or_forced(answering(SURE))
-    body = request_body(api, stream, model="named", guardrails=["block"])
+    body = request_body(api, stream, model="alias", guardrails=["block"])
     reply = gateway.post(PATHS[api], json=body, headers=bearer(KEY))
     if api == "completions":
         assert (reply.status_code, backend.bodies) == (400, []) and "Use /v1/chat/completions" in reply.text

@@ -281,6 +281,7 @@ async def test_the_owner_who_holds_the_most_makes_room_with_what_was_answered():
     ("model", "settings", "action"),
     [
         (MODEL, {"action": "block"}, "BLOCKED"),
+        ("has no table", {"action": "block"}, "BLOCKED"),
         ("embedder", {"action": "block"}, "NONE"),
         (MODEL, {"action": "block", "shadow": True}, "NONE"),
         (MODEL, {"action": "warn"}, "NONE"),
@@ -291,4 +292,5 @@ def test_a_bare_prompt_is_refused_only_where_its_answer_could_get_round_a_block(
 ):
     before, _ = guardrail_calls(SURE)
     bare = before | {"model": model, "structured_messages": None}
-    assert start(models={MODEL: {}}, **settings).post(GUARDRAIL, json=bare).json()["action"] == action
+    models = {MODEL: {}, "embedder": {"fail_closed": False}}
+    assert start(models=models, **settings).post(GUARDRAIL, json=bare).json()["action"] == action
