@@ -1,12 +1,15 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 from prometheus_client.metrics import MetricWrapperBase
+from prometheus_client.metrics_core import Metric
 from prometheus_client.process_collector import ProcessCollector
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from ..engine.pipeline import Pipeline
 from ..engine.record import Label, Record
@@ -162,13 +165,13 @@ class Metrics:
         wrong = str(label.hallucinated).lower()
         self._add(self.feedback, self.model_label(record.model), record.team, record.verdict.outcome, wrong)
 
-    def exposition(self) -> bytes:
-        """Returns the text of `/metrics`, combined over all workers."""
-        if MULTIPROCESS_DIRECTORY not in os.environ:
-            return generate_latest(self._registry)
-        every_worker = CollectorRegistry()
-        multiprocess.MultiProcessCollector(every_worker)
-        return generate_latest(every_worker)
+    def exposition(self, anonymous: bool) -> bytes:
+        """Returns the text of `/metrics`, combined over all workers, and if `anonymous` over all names."""
+        registry = self._registry
+        if MULTIPROCESS_DIRECTORY in os.environ:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)
+        return generate_latest(_Anonymous(registry) if anonymous else registry)
 
     def close(self) -> None:
         if MULTIPROCESS_DIRECTORY in os.environ:
@@ -202,3 +205,24 @@ class Metrics:
 
     def _add(self, counter: MetricWrapperBase, *labels: str) -> None:
         self._series(counter, *labels).inc()
+
+
+class _Anonymous(Collector):
+    """A registry's metrics, with every team and model merged into one that is named `all`."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            merged: dict[tuple[str, ...], Sample] = {}
+            for sample in family.samples:
+                labels = {name: "all" if name in _WHOSE else value for name, value in sample.labels.items()}
+                key, value = (sample.name, *labels.values()), sample.value
+                if key in merged:
+                    # A gauge is 1 if it is for all of them, and a series began when the first one did.
+                    is_count = family.type != "gauge" and not sample.name.endswith("_created")
+                    value = value + merged[key].value if is_count else min(value, merged[key].value)
+                merged[key] = sample._replace(labels=labels, value=value)
+            family.samples = list(merged.values())
+            yield family

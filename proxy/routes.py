@@ -1,6 +1,7 @@
 """The management routes, served by FastAPI: health probes, metrics, the page, checks and review."""
 
 import asyncio
+import hmac
 import os
 from importlib.metadata import version
 from typing import Any
@@ -38,7 +39,7 @@ _PROBE_SECONDS = 2
 
 
 def is_open(path: str, settings: Settings) -> bool:
-    """Whether a path needs no API key. Probes and Prometheus send none, and the page holds no data."""
+    """Whether a path needs no client's key. Probes and Prometheus have none, and the page holds no data."""
     return path in _OPEN or (settings.page and (path == "/" or path.startswith("/page/")))
 
 
@@ -84,13 +85,20 @@ def management_api(services: Services) -> FastAPI:
         return JSONResponse({"status": "ready" if ready else "not ready", **checks}, 200 if ready else 503)
 
     @api.get("/metrics", tags=["Operations"], operation_id="get_metrics", response_class=Response)
-    async def exposition() -> Response:
-        """Get the metrics in Prometheus's text format."""
+    async def exposition(request: Request) -> Response:
+        """Get the metrics in Prometheus's text format.
+
+        If the operator set `metrics_key`, send it as a bearer token.
+        """
+        key, sent = guard.settings.metrics_key, request.headers.get("authorization", "")
+        if key and not hmac.compare_digest(sent.encode(), f"Bearer {key.get_secret_value()}".encode()):
+            raise ApiError(401, "Send the metrics_key: Authorization: Bearer KEY.", code="invalid_api_key")
         # Probe the backends at each scrape: once /readyz fails, no traffic arrives to cause errors.
         backends, models = await asyncio.gather(backends_up(), models_up())
         metrics.backend_up.set(all(backends))
         metrics.models_up.set(models)
-        return Response(await asyncio.to_thread(metrics.exposition), media_type=CONTENT_TYPE_LATEST)
+        text = await asyncio.to_thread(metrics.exposition, anonymous=guard.policies.has_keys and not key)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     record_id = {"type": "string", "description": "The record's id, if `store` was true."}
     verdict_schema = {"type": "object", "properties": {VERDICT_KEY: json_schema(Verdict), "id": record_id}}

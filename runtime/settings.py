@@ -297,6 +297,8 @@ class _ServerSettings(_Group):
     """Serve the page at /."""
     access_log: bool = True
     """Log a JSON line for each request."""
+    metrics_key: Key | None = None
+    """The key that /metrics asks for. Without it, a proxy that has keys names no team or model there."""
     traces: str | None = None
     """The URL of an OTLP/HTTP collector to send traces to."""
 

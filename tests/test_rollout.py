@@ -11,7 +11,7 @@ import pytest
 from comeagain.engine.grading import answers_question
 from comeagain.engine.policy import REPLACEMENT
 from support.exchanges import bearer
-from support.proxy import COMEAGAIN, serve_process, wait_until
+from support.proxy import COMEAGAIN, METRICS_KEY, serve_process, wait_until
 
 pytestmark = [pytest.mark.server, pytest.mark.timeout(1200)]
 
@@ -36,7 +36,9 @@ def test_a_team_goes_from_shadow_to_block(vllm_url, tmp_path):
     run(*COMEAGAIN, "index", EXAMPLES / "help-centre")
     config, settings = tmp_path / "comeagain.toml", (EXAMPLES / "rollout.toml").read_text()
     config.write_text(settings)
-    with serve_process("--config", config, "--upstream", vllm_url, cwd=tmp_path) as proxy:
+    with serve_process(
+        "--config", config, "--upstream", vllm_url, "--metrics-key", METRICS_KEY, cwd=tmp_path
+    ) as proxy:
         assert REPLACEMENT not in help_desk()
         wait_until(lambda: len(records()) == len(GOLD), 600)
         assert proxy.metric("unchecked_total") == 0

@@ -8,7 +8,7 @@ import pytest
 
 from comeagain.engine.findings import Verification
 from comeagain.engine.policy import REPLACEMENT
-from support.backend import answering, chat, plain, scripted_backend
+from support.backend import MODEL, answering, chat, plain, scripted_backend
 from support.exchanges import (
     GUESS,
     PATHS,
@@ -20,7 +20,7 @@ from support.exchanges import (
     stored,
     whole_and_streamed,
 )
-from support.proxy import serve_process, wait_until
+from support.proxy import METRICS_KEY, serve_process, wait_until
 
 CHAT = PATHS["chat"]
 
@@ -211,3 +211,29 @@ def test_the_replacement_is_in_the_users_language_or_else_the_first(start, backe
     proxy = start(action="block", replacement={"en": "No.", "fr": "Non.", "de": "Nein."})
     backend.script = answering(GUESS)
     assert ask(proxy, question=question).text == expected
+
+
+def test_a_proxy_with_keys_names_no_team_or_model_in_its_open_metrics(start, backend):
+    proxy = start(keys={team: {"key": team} for team in ("legal", "sales")}, metrics_key=None)
+    for team, answer in (("legal", GUESS), ("sales", GUESS), ("sales", SURE)):
+        backend.script = answering(answer)
+        assert proxy.post(CHAT, json=request_body("chat"), headers=bearer(team)).is_success
+    wait_until(lambda: proxy.metric("verdicts_total") == 3)
+    assert proxy.metric("verdicts_total", team="all", model="all", outcome="flagged") == 2
+    assert proxy.metric("hallucination_score_bucket", le="+Inf") == 3
+    text = proxy.get("/metrics").text
+    assert [name for name in ("legal", "sales", MODEL) if name in text] == []
+    series = [line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")]
+    assert len(series) == len(set(series))
+
+
+def test_only_the_metrics_key_reads_the_metrics_once_it_is_set(start, backend):
+    proxy, backend.script = start(keys={"legal": {"key": "legal"}}, metrics_key=METRICS_KEY), answering(SURE)
+    sent = ({}, bearer("legal"), bearer(METRICS_KEY))
+    assert [proxy.get("/metrics", headers=each).status_code for each in sent] == [401, 401, 200]
+    assert [proxy.post(CHAT, json=request_body("chat"), headers=each).status_code for each in sent] == [
+        401,
+        200,
+        401,
+    ]
+    assert wait_until(lambda: proxy.metric("verdicts_total", team="legal", model=MODEL))

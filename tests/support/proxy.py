@@ -17,6 +17,7 @@ import httpx
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import SecretStr
 
 from comeagain.proxy import Settings, create_app
 
@@ -54,6 +55,10 @@ def raw_request(proxy, body, target="/v1/chat/completions", method="POST", lengt
     return connection
 
 
+METRICS_KEY = "metrics-key"
+"""What `Proxy.metric` sends. A proxy that has keys names teams and models only if it is its `metrics_key`."""
+
+
 class Proxy(httpx.Client):
     def __init__(self, url):
         super().__init__(base_url=url, timeout=300, verify=_NO_CERTIFICATES)
@@ -69,9 +74,8 @@ class Proxy(httpx.Client):
         super().__exit__(*error)
 
     def metric(self, name, **labels):
-        samples = (
-            s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples
-        )
+        text = self.get("/metrics", headers={"authorization": f"Bearer {METRICS_KEY}"}).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(
             s.value for s in samples if s.name == f"comeagain_{name}" and labels.items() <= s.labels.items()
         )
@@ -82,6 +86,8 @@ def serving(settings: Settings, **stages):
     """Without a judge unless one is set, since the exam would add calls to those that tests count."""
     if "judge" not in settings.model_fields_set:
         settings = settings.model_copy(update={"judge": "off"})
+    if (settings.keys or settings.api_keys) and "metrics_key" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"metrics_key": SecretStr(METRICS_KEY)})
     with hosting(create_app(settings, **stages)) as proxy:
         yield proxy
 
