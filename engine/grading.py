@@ -5,11 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
+from .text import NUMBER_WORDS
+
 _ARTICLES = frozenset({"a", "an", "the"})
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SPELLED = {word: n for n, word in enumerate(f"{_UNITS} sixteen seventeen eighteen nineteen".split())}
-_SPELLED |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
 
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Han have no spaces, and Korean joins its particles to a name.
@@ -68,10 +66,10 @@ def normalise(text: str, dot_groups: bool = False) -> str:
             words.append(token)
         elif isinstance(last, Decimal) and token in _POWERS:
             words[-1] = last.scaleb(_POWERS[token])
-        elif isinstance(last, Decimal) and last in range(20, 100, 10) and 0 < _SPELLED.get(token, 0) < 10:
-            words[-1] = last + _SPELLED[token]
+        elif isinstance(last, Decimal) and last in range(20, 100, 10) and 0 < NUMBER_WORDS.get(token, 0) < 10:
+            words[-1] = last + NUMBER_WORDS[token]
         else:
-            words.append(Decimal(_SPELLED[token]) if token in _SPELLED else token)
+            words.append(Decimal(NUMBER_WORDS[token]) if token in NUMBER_WORDS else token)
     spelled = [word if isinstance(word, str) else _digits(word) for word in words]
     return " ".join([word for word in spelled if word not in _ARTICLES] or spelled)
 
@@ -85,7 +83,7 @@ def _tokens(text: str, dot_groups: bool) -> Iterator[str | Decimal]:
         elif (value := _value(number, dot_groups)) is not None:
             yield value.copy_negate() if match["minus"] and value else value
         elif re.fullmatch(r"\d{1,3}[:/]\d{1,3}", number):
-            yield "-" * bool(match["minus"]) + number
+            yield f"-{number}" if match["minus"] else number
         else:
             yield from map(Decimal, re.findall(r"\d+", number))
 

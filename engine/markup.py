@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .text import Range
+from .text import Range, between, stripped
 
 _TAG = r"(?:\w{1,12}:)?(?:think|thinking|thought|reasoning)"
 _HARMONY_TURN = r"(?:<\|end\|>)?(?:<\|start\|>assistant)?"
@@ -77,13 +77,8 @@ class InlineCall(NamedTuple):
 def without_markdown(text: str, start: int, end: int) -> list[Range]:
     """The parts of `text[start:end]` that hold words, without Markdown's marks and links' addresses."""
     marks = _MARKDOWN.finditer(text, max(0, start - 8), end + 2400)
-    edges = [start, *(min(max(edge, start), end) for mark in marks for edge in mark.span()), end]
-    parts = []
-    for first, last in zip(edges[::2], edges[1::2], strict=True):
-        part = text[first:last]
-        if any(map(str.isalnum, part)):
-            parts.append((last - len(part.lstrip()), first + len(part.rstrip())))
-    return parts
+    parts = between((mark.span() for mark in marks), start, end)
+    return [stripped(text, first, last) for first, last in parts if any(map(str.isalnum, text[first:last]))]
 
 
 def find_reasoning(text: str, start: int = 0) -> Reasoning | None:
@@ -92,19 +87,14 @@ def find_reasoning(text: str, start: int = 0) -> Reasoning | None:
         closing = REASONING_END.search(text, opening.end())
         if closing is None:
             return Reasoning(opening.end(), len(text), None)
-        return Reasoning(opening.end(), closing.start(), _answer_start(text, closing.end()))
+        return Reasoning(opening.end(), closing.start(), _skip(_ANSWER_START, text, closing.end()))
     if glued := _GLUED.match(text, start):
         return Reasoning(*glued.span(1), glued.end())
     if ("think" in text or "THINK]" in text or "<|" in text) and (closing := _LONE_END.search(text, start)):
-        answer = _answer_start(text, closing.end())
+        answer = _skip(_ANSWER_START, text, closing.end())
         if answer < len(text) and not _ANY_START.search(text, start, closing.start()):
             return Reasoning(start, closing.start(), answer)
     return None
-
-
-def _answer_start(text: str, position: int) -> int:
-    opening = _ANSWER_START.match(text, position)
-    return opening.end() if opening else position
 
 
 def find_calls(text: str) -> Iterator[tuple[Range, list[InlineCall]]]:
@@ -171,5 +161,6 @@ def _closing(text: str, position: int) -> int:
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    """The position after what `pattern` matches there."""
     skipped = pattern.match(text, position)
     return skipped.end() if skipped else position

@@ -1,8 +1,9 @@
 """Words, sentences, stems and languages, by means that are cheap enough for every request."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,9 +42,26 @@ _SENTENCE_END = re.compile(
 _LISTS = map(str.split, Path(__file__).with_name("function_words.txt").read_text("utf-8").splitlines())
 _FUNCTION_WORDS: dict[str | None, frozenset[str]] = {language: frozenset(rest) for language, *rest in _LISTS}
 _FUNCTION_WORDS[None] = frozenset().union(*_FUNCTION_WORDS.values())
+_SPELLED = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
+sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"""
+NUMBER_WORDS = dict(zip(_SPELLED.split(), [*range(20), *range(20, 100, 10)], strict=True))
+"""The value of each English number below 100 that is one word."""
 _LANGUAGE_SAMPLE = 1000
 _LEAST_SURE = 0.2
 _SHORTEST_FOREIGN = 16
+
+
+def between(ranges: Iterable[Range], start: int, end: int) -> list[Range]:
+    """The gaps that `ranges`, which are in order, leave from `start` to `end`. A gap may be empty."""
+    edges = [start, *(min(max(edge, start), end) for each in ranges for edge in each), end]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def stripped(text: str, start: int, end: int) -> Range:
+    """The range of `text[start:end]` without the white space around it."""
+    part = text[start:end]
+    first = start + len(part) - len(part.lstrip())
+    return first, first + len(part.strip())
 
 
 def words(text: str) -> list[str]:
@@ -73,15 +91,8 @@ def _is_inside_sentence(text: str, stop: int) -> bool:
 
 def sentences(text: str) -> list[Range]:
     """The range of each sentence, without the white space around it."""
-    ranges = []
-    start = 0
-    for end in (*sentence_ends(text), len(text)):
-        piece = text[start:end]
-        if bare := piece.strip():
-            first = start + len(piece) - len(piece.lstrip())
-            ranges.append((first, first + len(bare)))
-        start = end
-    return ranges
+    ranges = (stripped(text, start, end) for start, end in pairwise((0, *sentence_ends(text), len(text))))
+    return [(start, end) for start, end in ranges if start < end]
 
 
 def stem(word: str, language: str | None = "en") -> str:
@@ -100,7 +111,7 @@ def _stemmer(language: str) -> Stemmer.Stemmer | None:
 
 def language_of(text: str, among: Collection[str] | None = None) -> str | None:
     """The ISO 639-1 code of the text's language, or None if it cannot be told or is not `among` these."""
-    sample = " ".join(text[:_LANGUAGE_SAMPLE].split()).encode(errors="ignore").decode()
+    sample = _sample(text)
     if not any(map(str.isalpha, sample)):
         return None
     guesses = _identifier().detect(sample, k=5 if among else 1, threshold=_LEAST_SURE / (4 if among else 1))
@@ -109,7 +120,7 @@ def language_of(text: str, among: Collection[str] | None = None) -> str | None:
 
 def is_foreign(text: str, sureness: float = 0.4) -> bool:
     """Whether a text is in a language other than English. Data, code and a bare name are in no language."""
-    sample = " ".join(text[:_LANGUAGE_SAMPLE].split()).encode(errors="ignore").decode()
+    sample = _sample(text)
     letters = "".join(filter(str.isalpha, sample))
     if letters.isascii() and len(letters) < _SHORTEST_FOREIGN:
         return False
@@ -117,6 +128,10 @@ def is_foreign(text: str, sureness: float = 0.4) -> bool:
     return any(guess["score"] >= sureness for guess in guesses) and all(
         each["lang"] != "en" for each in guesses
     )
+
+
+def _sample(text: str) -> str:
+    return " ".join(text[:_LANGUAGE_SAMPLE].split()).encode(errors="ignore").decode()
 
 
 @cache

@@ -1,16 +1,16 @@
 """Indexes the chunks of a request: the passages that an answer can cite, and that quotations are named by."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from msgspec import structs
 
 from ..prompt import Origin, Passage, Prompt
-from ..text import function_words, words
+from ..text import between, function_words, words
 from .chunks import FILE, Block, Layout, layout_of
 from .conversation import messages_of, piece_of
 from .corpus import key_of
@@ -27,6 +27,7 @@ class Chunk:
 
     piece: Piece
     """Its text with its label. `source` is its name in the verdict."""
+    block: Block
     is_trusted: bool
 
     @cached_property
@@ -35,7 +36,7 @@ class Chunk:
 
 
 Chunks = tuple[Chunk, ...]
-Part = tuple[Piece, Chunk | None]
+Excerpt = tuple[Piece, Chunk | None]
 """Some text of a window, and the chunk that it belongs to."""
 
 
@@ -56,14 +57,15 @@ class Catalog:
         self._by_name: dict[str, list[Chunk]] = {}
         self._by_place: dict[int, list[Chunk]] = {}
         self._counted = 0
-        self._wholes: dict[str, list[tuple[Piece, Sequence[Block], list[Chunk]]]] = {}
-        self._parts: dict[Piece, list[Part]] = {}
+        self._wholes: dict[str, list[tuple[Piece, list[Chunk]]]] = {}
+        """By source, each message or passage that has chunks, with those chunks."""
+        self._parts: dict[Piece, list[Excerpt]] = {}
         messages = [piece for piece in messages_of(prompt, ("system", "user", "tool")) if piece.origin]
         self._texts = [piece.text for piece in messages]
         self._add_passages(prompt.documents)
         for piece in messages:
             layout = layout_of(piece.text)
-            self._count(self._add(piece, layout), layout)
+            self._count(self._add(piece, layout), layout.is_list)
         # The model never saw the context, so its passages are numbered by position only if nothing else is.
         self._add_passages(prompt.context, is_counted=not self.is_numbered)
 
@@ -103,7 +105,7 @@ class Catalog:
         """
         return mark.casefold() in self._chunk_text or self.mentions(f"\n{mark}")
 
-    def parts(self, windows: Sequence[Window]) -> list[Part]:
+    def parts(self, windows: Sequence[Window]) -> list[Excerpt]:
         """The evidence in some windows, cut where chunks and their labels begin and end."""
         for piece in (piece for window in windows for piece in window if piece not in self._parts):
             self._parts[piece] = list(self._cut(piece)) if piece.origin else []
@@ -111,16 +113,15 @@ class Catalog:
 
     def outside(self, text: str) -> str:
         """The text of a message without its chunks."""
-        for piece, blocks, _ in (whole for wholes in self._wholes.values() for whole in wholes):
-            if piece.text == text:
-                edges = [0, *(edge for block in blocks for edge in (block.start, block.end)), len(text)]
-                return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        for whole, chunks in chain.from_iterable(self._wholes.values()):
+            if whole.text == text:
+                gaps = between((chunk.block[:2] for chunk in chunks), 0, len(text))
+                return "".join(text[start:end] for start, end in gaps)
         return text
 
     def _add_passages(self, passages: Sequence[Passage], is_counted: bool = True) -> None:
         """Add each passage as one chunk, or as several if it has no name and holds a list of chunks."""
         chunks: list[Chunk] = []
-        blocks: list[Block] = []
         for passage in passages:
             piece, is_unnamed = piece_of(passage), _UNNAMED.fullmatch(passage.source)
             layout = layout_of(piece.text) if is_unnamed else Layout()
@@ -130,8 +131,7 @@ class Catalog:
                 layout = Layout([Block(0, len(piece.text), (0, len(piece.text)), ids, names)])
             self._texts += (piece.text, passage.source)
             chunks += self._add(piece, layout)
-            blocks += layout.blocks
-        self._count(chunks, Layout(blocks, is_counted))
+        self._count(chunks, is_counted)
 
     def _add(self, piece: Piece, layout: Layout) -> list[Chunk]:
         chunks = []
@@ -139,7 +139,7 @@ class Catalog:
             unnamed = f"{piece.source}, passage {place}" if len(layout.blocks) > 1 else piece.source
             name = " ".join([*(f"[{each}]" for each in block.ids[:1]), *block.names[:1]]) or unnamed
             own = structs.replace(piece, text=piece.text[block.start : block.end], source=name)
-            chunk = Chunk(own, piece.origin in self._trusted)
+            chunk = Chunk(own, block, piece.origin in self._trusted)
             chunks.append(chunk)
             self.has_files = self.has_files or any(map(FILE.fullmatch, block.names))
             for key in dict.fromkeys(map(_key, block.ids)):
@@ -148,34 +148,33 @@ class Catalog:
                 self._by_name.setdefault(key, []).append(chunk)
         if chunks:
             self.chunks += chunks
-            self._wholes.setdefault(piece.source, []).append((piece, layout.blocks, chunks))
+            self._wholes.setdefault(piece.source, []).append((piece, chunks))
         if layout.word:
             self.words.add(layout.word.lower())
         return chunks
 
-    def _count(self, chunks: Sequence[Chunk], layout: Layout) -> None:
-        has_numbers = any(each in ("0", "1") for block in layout.blocks for each in block.ids)
-        if layout.is_list and not has_numbers:
+    def _count(self, chunks: Sequence[Chunk], is_list: bool) -> None:
+        """Number the chunks of a list by position, unless they have numbers of their own."""
+        if is_list and not any(each in ("0", "1") for chunk in chunks for each in chunk.block.ids):
             for place, chunk in enumerate(chunks, 1):
                 for number in {place, self._counted + place}:
                     self._by_place.setdefault(number, []).append(chunk)
             self._counted += len(chunks)
 
-    def _cut(self, piece: Piece) -> Iterator[Part]:
-        for whole, blocks, chunks in self._wholes.get(piece.source, ()):
-            if whole.origin != piece.origin or (start := whole.text.find(piece.text)) < 0:
+    def _cut(self, piece: Piece) -> Iterator[Excerpt]:
+        for whole, chunks in self._wholes.get(piece.source, ()):
+            if whole.origin != piece.origin or (position := whole.text.find(piece.text)) < 0:
                 continue
-            position, end = start, start + len(piece.text)
-            for place in range(bisect_right(blocks, start, key=lambda block: block.end), len(blocks)):
-                block, chunk = blocks[place], chunks[place]
-                if block.start >= end:
-                    break
-                edges = (min(max(edge, start), end) for edge in (block.start, *block.body, block.end))
-                for number, (first, last) in enumerate(pairwise((position, *edges))):
-                    owner = chunk.piece if number else piece
-                    if first < last:
-                        yield structs.replace(owner, text=whole.text[first:last]), chunk if number else None
-                    position = last
+            end = position + len(piece.text)
+            first = bisect_right(chunks, position, key=lambda chunk: chunk.block.end)
+            last = bisect_left(chunks, end, key=lambda chunk: chunk.block.start)
+            for chunk in chunks[first:last]:
+                # The text before the chunk, its label, its body and its closing tag.
+                edges = (chunk.block.start, *chunk.block.body, chunk.block.end)
+                for edge, owner in zip(edges, (None, chunk, chunk, chunk), strict=True):
+                    if text := whole.text[position : min(edge, end)]:
+                        yield structs.replace(owner.piece if owner else piece, text=text), owner
+                        position += len(text)
             yield structs.replace(piece, text=whole.text[position:end]), None
             return
         yield piece, None

@@ -10,28 +10,32 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..text import Range
+from ..text import Range, between
+from .conversation import encodable
 
 SOURCE_WORDS = "source|document|doc|passage|chunk|excerpt|snippet"
 """What prompts and answers call a passage, as alternatives of a pattern."""
+NOUNS = f"{SOURCE_WORDS}|result|reference|citation|context"
+"""The same, and the words that mean a passage only in a label or a citation."""
 FILE = re.compile(r"https?://\S+|\S.*\.(?:pdf|mdx?|txt|docx?|html?|csv|xlsx?|pptx?|rst|json|ya?ml)", re.I)
 LONGEST_NAME = 200
 SHORTEST_ITEM = 80
 """A numbered list whose items average fewer characters holds steps or rules, and not passages."""
 
-_NOUN = f"{SOURCE_WORDS}|result|reference|citation|context"
+_NAME_KEYS = ("title", "name", "file", "path", "source", "url", "uri", "link", "href")
+"""The keys under which a passage's names stand, the most readable first."""
 _KEY = re.compile(
-    rf"(?:(?:{_NOUN}|ref|article|file|page)[ _-]?)?(?:(id)|(title|name|file|path|source|url|uri|link|href))"
-    r"|(_id|index|ref|citation)",
+    rf"(?:(?:{NOUNS}|ref|article|file|page)[ _-]?)?(?:id|(?P<name>{'|'.join(_NAME_KEYS)}))"
+    r"|_id|index|ref|citation",
     re.IGNORECASE,
 )
-_NAME_ORDER = ("title", "name", "file", "path", "source", "url", "uri", "link", "href")
 
 _TAG = re.compile(r"<(/?)([A-Za-z][\w:-]{0,40}+)((?:\s[^<>]{0,1000}+)?)>")
 _ATTRIBUTE = re.compile(r"""(?<![\w-])([\w-]{1,40}+)\s*=\s*(?:"([^"]*+)"|'([^']*+)'|([^\s"'/]++))""")
 _PASSAGE_TAG = re.compile(rf"(?:\w+[_-])?(?:{SOURCE_WORDS}|result|reference|article|hit)(?:_?\d+)?", re.I)
 _CONTENT = re.compile(r"(?:\w+_)?(?:contents?|context|text|body|snippet)", re.IGNORECASE)
-_HTML_TAG = re.compile(r"[abip]|h\d|div|span|li|[uo]l|t[dhr]|table|form|nav|main|button|select|script|style")
+_HTML_TAGS = """a b i p h1 h2 h3 h4 h5 h6 div span li ul ol td th tr table form nav main button select script
+style""".split()  # noqa: SIM905
 
 _JSON_START = re.compile(r"""\s*+(?:\{\s*+["']|\[\s*+\{)""")
 _LIST_START = re.compile(r"""\[\s{0,40}+(?:\{\s{0,40}+["']|Document\()""")
@@ -42,16 +46,18 @@ _TOKEN = re.compile(
 
 _LINE = r"^[ \t#*=>-]{0,40}+(?:[A-Z][a-z]{1,20}: )??"
 _CLOSE = r"[\])】*]{0,3}+(?=[ \t]*+(?:[:：.(|=–—-]|\r?$)|(?<=[\])】*]))"
-_NUMBERED = rf"[\[(【]?(?:search )?(?P<word>{_NOUN})[ _#\[]{{0,2}}(?P<id>\d{{1,4}}+){_CLOSE}"
+_NUMBERED = rf"[\[(【]?(?:search )?(?P<word>{NOUNS})[ _#\[]{{0,2}}(?P<id>\d{{1,4}}+){_CLOSE}"
+_BRACKETED = r"[\[【]{1,2}(?:\^|\w{1,12}: ?)?(?P<id>\d{1,4}+)[\]】]{1,2}+(?!\()"
 _LABELS = (
+    # Source 2:
     (re.compile(_LINE + _NUMBERED, re.MULTILINE | re.IGNORECASE), 1),
-    (
-        re.compile(_LINE + r"[\[【]{1,2}(?:\^|\w{1,12}: ?)?(?P<id>\d{1,4}+)[\]】]{1,2}+(?!\()", re.MULTILINE),
-        1,
-    ),
+    # [2]
+    (re.compile(_LINE + _BRACKETED, re.MULTILINE), 1),
+    # [kb-7], or [id: 2 | title: Fees]
     (re.compile(r"^[ \t#*=>-]{0,40}+\[(?P<head>[^\[\]\n]{2,200}+)\](?!\()", re.MULTILINE), 2),
 )
 """Patterns for a passage's first line, each with the fewest matches that make a layout."""
+# Quelle 2:
 _OTHER_LABEL = re.compile(
     rf"^[ \t#*=>-]{{0,40}}+(?P<word>[^\W\d_]{{2,20}}+) ?#?(?P<id>\d{{1,3}}+){_CLOSE}", re.MULTILINE
 )
@@ -59,8 +65,8 @@ _ITEM = re.compile(r"^(?P<id>\d{1,3})[.)] ", re.MULTILINE)
 _HEADING = re.compile(r"^(#{1,6}) ++(?=\S)|^[=-]{3,40}+ ++(?=\w)", re.MULTILINE)
 _RULE = re.compile(r"^[ \t]*+(?:[-=*_]{3,}+|</\w{1,40}>)[ \t\r]*+$", re.MULTILINE)
 _RULE_ABOVE = re.compile(r"^[-=*_]{3,}+(?=(\r?\n\s{0,40}+)\w)", re.MULTILINE)
-_FIELD = re.compile(r"[ \t*-]{0,40}+([A-Za-z][\w -]{0,30}?)\**[:=]\**[ \t]*+(\S[^\n]*+)\n?")
-_FIELDS = re.compile(rf"(?:^{_FIELD.pattern})++", re.MULTILINE)
+# Source: fees.pdf
+_FIELD = re.compile(r"^[ \t*-]{0,40}+([A-Za-z][\w -]{0,30}?)\**[:=]\**[ \t]*+(\S[^\n]*+)\n?", re.MULTILINE)
 _HEAD_PARTS = re.compile(r"\s[|–—-]\s|[()|\[\]]|[,;] (?=[\w ]{1,20}[:=])")
 _NAMED_START = re.compile(r"\(([^()\n]{1,200}+)\):?|([^\s:]{1,200}+):(?= )")
 _QUESTION = re.compile(r"^[ \t#*]{0,40}+(?:user )?(?:question|query)\b[*]*:", re.MULTILINE | re.IGNORECASE)
@@ -117,14 +123,12 @@ def _tagged_and_labelled(text: str) -> Layout:
     blocks: list[Block] = []
     word, start = "", 0
     for element in (*_elements(text), None):
-        between = text[start : element.start if element else len(text)]
-        found = (_labelled(between, list(pattern.finditer(between)), fewest) for pattern, fewest in _LABELS)
+        prose = text[start : element.start if element else len(text)]
+        found = (_labelled(prose, list(pattern.finditer(prose)), fewest) for pattern, fewest in _LABELS)
         layout = next((layout for layout in found if layout.blocks), Layout())
         word = word or layout.word
-        for first, last, (body_start, body_end), ids, names in layout.blocks:
-            blocks.append(
-                Block(start + first, start + last, (start + body_start, start + body_end), ids, names)
-            )
+        for first, last, (a, b), ids, names in layout.blocks:
+            blocks.append(Block(start + first, start + last, (start + a, start + b), ids, names))
         if element:
             blocks.append(element)
             start = element.end
@@ -138,8 +142,8 @@ def _block(start: int, end: int, body: Range, fields: Iterable[tuple[str, str]])
         match = _KEY.fullmatch(key)
         value = value.strip(" \t\r\n*\"'")
         if match and 0 < len(value) <= (2000 if "://" in value else LONGEST_NAME):
-            if match[2]:
-                names.append((_NAME_ORDER.index(match[2].lower()), value))
+            if match["name"]:
+                names.append((_NAME_KEYS.index(match["name"].lower()), value))
             else:
                 ids.append(value)
     names.sort(key=lambda name: name[0])
@@ -176,7 +180,7 @@ def _elements(text: str) -> list[Block]:
         opening = opened[name].pop()
         start, inside = opening.start(), (opening.end(), tag.start())
         fields = [(key, html.unescape(opening[3][a:b])) for key, (a, b) in attributes_of(opening[3])]
-        is_named = any(is_identifying(key) for key, _ in fields) and not _HTML_TAG.fullmatch(name)
+        is_named = any(is_identifying(key) for key, _ in fields) and name not in _HTML_TAGS
         is_short = inside[1] - inside[0] <= LONGEST_NAME and text.find("<", *inside) < 0
         if not is_named and is_identifying(name) and is_short:
             children.append((start, name, html.unescape(text[slice(*inside)])))
@@ -191,21 +195,32 @@ def _elements(text: str) -> list[Block]:
     return blocks if len(blocks) > 1 or any(block.ids or block.names for block in blocks) else []
 
 
+class _Record(NamedTuple):
+    """The range of a JSON record, and where its own values stand among all that were read."""
+
+    start: int
+    end: int
+    values: slice
+
+
 class _Open(NamedTuple):
-    """A JSON bracket that is still open, with the counts of values and blocks that were found before it."""
+    """A JSON bracket that is still open."""
 
     start: int
     is_list: bool
-    values: int
-    blocks: int
-    records: list[tuple[int, int, int, int]]
-    """For a list, each record's range in the text and the range of its entries in the list of all values."""
+    values_before: int
+    found_before: int
+    records: list[_Record]
+    """The records directly inside a list."""
 
 
 def _records(text: str, position: int) -> tuple[list[Block], int]:
-    """The records of the outermost lists in JSON or in Python literals, and where the data ends."""
+    """The records of the outermost lists in JSON or in Python literals, and where the data ends.
+
+    It is parsed by hand, since no library gives offsets or reads JSON that was cut off.
+    """
     values: list[tuple[str, int, int]] = []
-    found: list[tuple[int, int, int, int]] = []
+    found: list[_Record] = []
     stack: list[_Open] = []
     key, end = "", len(text)
     for token in _TOKEN.finditer(text, position):
@@ -213,9 +228,10 @@ def _records(text: str, position: int) -> tuple[list[Block], int]:
             stack.append(_Open(token.start(), token[0] == "[", len(values), len(found), []))
         elif token["closes"] and stack:
             closed = stack.pop()
-            record = closed.start, token.end(), closed.values, len(values)
-            if len(closed.records) > 1 or len(found) == closed.blocks:
-                found[closed.blocks :] = closed.records
+            record = _Record(closed.start, token.end(), slice(closed.values_before, len(values)))
+            # A list's records replace those found inside them, unless it has only one, which wraps them.
+            if len(closed.records) > 1 or len(found) == closed.found_before:
+                found[closed.found_before :] = closed.records
             if not stack:
                 end = token.end()
                 if not found and any(is_identifying(key) for key, *_ in values):
@@ -230,14 +246,11 @@ def _records(text: str, position: int) -> tuple[list[Block], int]:
             key = token[group] if token["is_key"] else ""
     if stack and stack[0].records:
         found = stack[0].records
-    return [_record(text, start, stop, values[first:last]) for start, stop, first, last in found], end
+    return [_record(text, each.start, each.end, values[each.values]) for each in found], end
 
 
 def _record(text: str, start: int, end: int, values: Sequence[tuple[str, int, int]]) -> Block:
-    """The block for one JSON record.
-
-    Its body is its longest value if that is prose, and else the whole record.
-    """
+    """The block for one JSON record. Its body is its longest value if that is prose, and else all of it."""
     key, first, last = max(values, key=lambda value: value[2] - value[1], default=("", start, start))
     body = (first, last) if last - first >= SHORTEST_ITEM or _CONTENT.fullmatch(key) else (start, end)
     fields = ((key, _unescaped(text[a:b])) for key, a, b in values if is_identifying(key))
@@ -246,7 +259,7 @@ def _record(text: str, start: int, end: int, values: Sequence[tuple[str, int, in
 
 def _unescaped(string: str) -> str:
     with suppress(ValueError):
-        return json.loads(f'"{string}"').encode(errors="replace").decode() if "\\" in string else string
+        return encodable(json.loads(f'"{string}"'))
     return string
 
 
@@ -264,9 +277,9 @@ def _labelled(text: str, labels: Sequence[re.Match[str]], fewest: int) -> Layout
     """Blocks that each open with a label, such as `[2]`, `[kb-7]` or `Source 2:`."""
     if len(labels) < fewest:
         return Layout()
-    above = [_fields_above(text, a, b.start()) for a, b in zip(_ends(labels), labels, strict=False)]
+    above = [_metadata_start(text, *gap) for gap in _gaps_before(labels)]
     # LlamaIndex writes a node's metadata before its label.
-    is_above = above[0] < labels[0].start() or not _names_something(text[labels[-1].end() :])
+    is_above = above[0] < labels[0].start() or not _naming_lines(text[labels[-1].end() :])
     starts = above if is_above else [label.start() for label in labels]
     blocks = []
     for label, start, end in zip(labels, starts, _next_starts(text, starts, labels[-1].end()), strict=True):
@@ -278,21 +291,30 @@ def _labelled(text: str, labels: Sequence[re.Match[str]], fewest: int) -> Layout
     return Layout(blocks, True, labels[0].groupdict().get("word", ""))
 
 
-def _ends(matches: Iterable[re.Match[str]]) -> Iterator[int]:
-    yield 0
-    yield from (match.end() for match in matches)
+def _gaps_before(matches: Sequence[re.Match[str]]) -> list[Range]:
+    """For each match, the range between the previous match and it."""
+    return between((match.span() for match in matches), 0, matches[-1].end())[:-1]
 
 
-def _fields_above(text: str, earliest: int, label: int) -> int:
+def _metadata_start(text: str, earliest: int, label: int) -> int:
     """Where the lines of metadata begin that stand right before a label. Without any, the label's place."""
-    for run in _FIELDS.finditer(text, max(earliest, label - 1000), label):
-        if not text[run.end() : label].strip() and _names_something(run[0]):
-            return run.start()
-    return label
+    earliest = max(earliest, label - 1000)
+    end = earliest + len(text[earliest:label].rstrip())
+    start = _fields_above(text, earliest, end)
+    return start if _naming_lines(text[start:end]) else label
 
 
-def _names_something(lines: str) -> bool:
-    return any(is_identifying(field[1]) for field in map(_FIELD.match, lines.split("\n")) if field)
+def _fields_above(text: str, earliest: int, position: int) -> int:
+    """The start of the unbroken run of field lines that ends at `position`."""
+    lines = list(_FIELD.finditer(text, earliest, position))
+    while lines and lines[-1].end() == position:
+        position = lines.pop().start()
+    return position
+
+
+def _naming_lines(text: str) -> list[re.Match[str]]:
+    """The lines that give an id, a title, a file or an address, such as `Source: fees.pdf`."""
+    return [line for line in _FIELD.finditer(text) if is_identifying(line[1])]
 
 
 def _next_starts(text: str, starts: Sequence[int], last_head: int) -> list[int]:
@@ -336,7 +358,7 @@ def _head_fields(head: str, default: str) -> Fields:
         field = _FIELD.fullmatch(part)
         if FILE.fullmatch(part) and not (field and is_identifying(field[1])):
             fields.append(("file", part))
-        elif field and re.fullmatch(_NOUN, field[1], re.IGNORECASE):
+        elif field and re.fullmatch(NOUNS, field[1], re.IGNORECASE):
             fields.append(("source", field[2]))
         elif field and (fields or is_identifying(field[1])):
             fields.append((field[1], field[2]))
@@ -347,8 +369,7 @@ def _head_fields(head: str, default: str) -> Fields:
 
 def _with_fields(text: str) -> list[Block]:
     """Passages that each have a line such as `Source: fees.pdf`, above them or below."""
-    lines = [line for run in _FIELDS.finditer(text) for line in _FIELD.finditer(text, *run.span())]
-    named = [line for line in lines if is_identifying(line[1])]
+    named = _naming_lines(text)
     keys = [line[1] for line in named]
     key = next((key for key in list(dict.fromkeys(keys))[:20] if keys.count(key) > 1), None)
     leading = [line for line in named if line[1] == key or (key is None and FILE.fullmatch(line[2].strip()))]
@@ -362,17 +383,10 @@ def _with_fields(text: str) -> list[Block]:
         ]
         starts = [text.rfind("\n\n", 0, leading[0].start()) + 1, *ends[:-1]]
     else:
-        starts = [_paragraph_start(text, a, b.start()) for a, b in zip(_ends(leading), leading, strict=False)]
+        starts = [_paragraph_start(text, *gap) for gap in _gaps_before(leading)]
         ends = _next_starts(text, starts, leading[-1].end())
-    blocks, place = [], 0
-    for start, end in zip(starts, ends, strict=True):
-        fields: Fields = []
-        while place < len(named) and named[place].start() < end:
-            if named[place].start() >= start:
-                fields.append((named[place][1], named[place][2]))
-            place += 1
-        blocks.append(_block(start, end, (start, end), fields))
-    return blocks
+    ranges = zip(starts, ends, strict=True)
+    return [_block(start, end, (start, end), _FIELD.findall(text, start, end)) for start, end in ranges]
 
 
 def _stands_below(text: str, line: re.Match[str]) -> bool:
@@ -385,8 +399,9 @@ def _stands_below(text: str, line: re.Match[str]) -> bool:
 
 def _paragraph_start(text: str, earliest: int, line: int) -> int:
     """Where a passage starts: at the line that names it, or at other fields directly above that line."""
-    starts = (run.start() for run in _FIELDS.finditer(text, earliest, line) if run.end() == line)
-    return next((start for start in starts if start > earliest or not earliest), line)
+    start = _fields_above(text, earliest, line)
+    # Fields that reach up to the previous passage's name belong to that passage.
+    return line if 0 < start == earliest else start
 
 
 def _long_items(text: str) -> list[re.Match[str]]:

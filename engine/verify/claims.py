@@ -15,7 +15,7 @@ from ..text import Range, sentences
 from .reading import Risk, Threshold
 from .windows import Piece, Window
 
-Standing = Literal["supported", "open", "no_claim"]
+ClaimStanding = Literal["supported", "open", "no_claim"]
 """The status of a claim that is not flagged. `open` means that the evidence says nothing about it."""
 
 SURE = 4.0
@@ -61,7 +61,7 @@ class Claim:
 
     place: Place
     text: str
-    standing: Standing
+    standing: ClaimStanding
     log_odds: float
     """The log-odds of its riskiest token."""
     threshold: Threshold
@@ -81,6 +81,10 @@ class Claim:
     def margin(self, length: float) -> float:
         """The log-odds above the threshold, in an answer of this length. Zero or more flags the claim."""
         return max([self.own_margin(length), *(each.margin for each in self.miscited)])
+
+    def is_risky(self, length: float) -> bool:
+        """Whether the checker flags it, whatever the exact checks found."""
+        return self.log_odds >= self.threshold.at(length)
 
     def own_margin(self, length: float) -> float:
         """The margin of the claim's content alone, without its citations."""
@@ -139,7 +143,7 @@ def claim_of(
     )
 
 
-def _standing(risks: Sequence[Risk], strictness: Strictness) -> Standing:
+def _standing(risks: Sequence[Risk], strictness: Strictness) -> ClaimStanding:
     def left_open(risk: Risk) -> float:
         return (not strictness.outside) * risk.outside + (not strictness.unsupported) * risk.unsupported
 

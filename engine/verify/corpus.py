@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from ..text import WORD, Range, is_foreign, language_of, sentences, words
 from .figures import Ledger, figures
@@ -35,8 +35,8 @@ class Corpus:
     def __init__(self, pieces: Sequence[Piece], windows: list[Window] | None = None) -> None:
         self.pieces = pieces
         self.windows = windows or windows_of(pieces)
-        self._runs: dict[Window, set[tuple[str, ...]]] = {}
-        self._lines: dict[Window, list[tuple[Piece, frozenset[str]]]] = {}
+        self._runs_in = cache(_runs_in)
+        self._lines_in = cache(_lines_in)
 
     def bearing_on(self, text: str, question: str) -> list[Window]:
         """The windows to read beside `text`, in their order.
@@ -105,28 +105,14 @@ class Corpus:
 
         return max(lines, key=lambda line: score(line[1]))[0] if counts else None
 
-    def _lines_in(self, window: Window) -> list[tuple[Piece, frozenset[str]]]:
-        """The sentences and rows of a window's evidence, each with its words."""
-        if window not in self._lines:
-            lines = (
-                Piece(piece.role, piece.text[start:end], piece.source, piece.origin)
-                for piece in window
-                if piece.origin
-                for start, end in sentences(piece.text)
-            )
-            self._lines[window] = [(line, frozenset(keys_of(line.text))) for line in lines]
-        return self._lines[window]
-
     def _scores(self, query: str) -> Counter[int]:
         scores = Counter[int]()
         for key in set(keys_of(query)):
-            rarity = self._rarity(key)
-            for place in self._holders.get(key, ()):
+            places = self._holders.get(key, ())
+            rarity = math.log((len(self.windows) + 1) / (len(places) + 0.5))
+            for place in places:
                 scores[place] += rarity  # pyright: ignore[reportArgumentType]
         return scores
-
-    def _rarity(self, key: str) -> float:
-        return math.log((len(self.windows) + 1) / (len(self._holders.get(key, ())) + 0.5))
 
     @cached_property
     def _holders(self) -> dict[str, list[int]]:
@@ -161,28 +147,42 @@ class Corpus:
                 longest[start:end] = [max(run, end - start) for run in longest[start:end]]
         return (Hint(*match.span(), RUNS[run]) for match, run in zip(matches, longest, strict=True))
 
-    def _runs_in(self, window: Window) -> set[tuple[str, ...]]:
-        if window not in self._runs:
-            keys = keys_of(_text_of(window))
-            lengths = range(1, LONGEST_RUN + 1)
-            self._runs[window] = {tuple(keys[i : i + n]) for n in lengths for i in range(len(keys))}
-        return self._runs[window]
+
+def _runs_in(window: Window) -> set[tuple[str, ...]]:
+    """Every run of up to `LONGEST_RUN` words in a window."""
+    keys = keys_of(_text_of(window))
+    return {tuple(keys[i : i + n]) for n in range(1, LONGEST_RUN + 1) for i in range(len(keys))}
+
+
+def _lines_in(window: Window) -> list[tuple[Piece, frozenset[str]]]:
+    """The sentences and rows of a window's evidence, each with its words."""
+    lines = (
+        Piece(piece.role, piece.text[start:end], piece.source, piece.origin)
+        for piece in window
+        if piece.origin
+        for start, end in sentences(piece.text)
+    )
+    return [(line, frozenset(keys_of(line.text))) for line in lines]
 
 
 def _is_english(windows: Sequence[Window], question: str, text: str) -> bool:
     """Whether the English checker can read an answer and its evidence."""
-    longest = (max((piece.text for piece in window), key=len) for window in windows)
-    return not (
-        is_foreign(text) or is_foreign(question[-80:]) or any(is_foreign(each, 0.75) for each in longest)
-    )
+    return not (_has_foreign(text, windows) or is_foreign(question[-80:]))
 
 
 def _is_translated(text: str, windows: Sequence[Window]) -> bool:
     """Whether an answer's language differs from that of all its evidence."""
-    longest = [max((piece.text for piece in window), key=len) for window in windows if window]
-    if not (is_foreign(text) or any(is_foreign(each, 0.75) for each in longest)):
+    if not _has_foreign(text, windows):
         return False
-    return language_of(text) not in (None, *map(language_of, longest))
+    return language_of(text) not in (None, *(language_of(_longest(window)) for window in windows))
+
+
+def _has_foreign(text: str, windows: Sequence[Window]) -> bool:
+    return is_foreign(text) or any(is_foreign(_longest(window), 0.75) for window in windows)
+
+
+def _longest(window: Window) -> str:
+    return max((piece.text for piece in window), key=len, default="")
 
 
 def _counts(piece: Piece) -> bool:

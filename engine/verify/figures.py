@@ -12,11 +12,11 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import combinations
 from typing import Literal, NamedTuple
 
-from ..text import language_of
+from ..text import NUMBER_WORDS, language_of
 
 Standing = Literal["stated", "rounded", "total", "derived", "coincident", "rescaled", "absent"]
 """How a figure relates to the evidence.
@@ -48,18 +48,18 @@ _MAGNITUDES = {
     }.items()
     for spelling in spellings.split()
 }
-_COUNTING = """one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
-sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
-_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
-_SPELLED = dict(zip([*_COUNTING, *_TENS], [*range(1, 20), *range(20, 100, 10)], strict=True))
+_TENS = "|".join(word for word, value in NUMBER_WORDS.items() if value >= 20)
+_UNITS = "|".join(word for word, value in NUMBER_WORDS.items() if 1 <= value <= 9)
+_TWO_TO_NINETEEN = "|".join(word for word, value in NUMBER_WORDS.items() if 2 <= value <= 19)
+_SLIPS = (1e-6, 1e-3, 1e3, 1e6)
+"""The factors by which a figure is off if its thousands were mistaken."""
 _CALENDAR = (60, 3600, 24, 7, 12)
 """The factors between units of time."""
 _FIGURE = re.compile(
     rf"""(?P<hour>[012]?\d)(?::(?P<minute>[0-5]?\d)(?::\d\d)?(?!\d)|(?=[ ]?[apAP]\.?[mM]\b))
          (?:[ ]?(?P<half>[apAP])\.?[mM]\b)?
        | (?:(?P<digits>\d{{1,3}}(?:[ \u00a0\u202f']\d{{3}})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,]\d+)*)
-           | \b(?P<spelled>(?ai:(?:{"|".join(_TENS)})(?:-(?:{"|".join(_COUNTING[:9])}))?
-                              | {"|".join(_COUNTING[1:])}))\b)
+           | \b(?P<spelled>(?ai:(?:{_TENS})(?:-(?:{_UNITS}))?|{_TWO_TO_NINETEEN}))\b)
          (?:[ ]?(?P<magnitude>{"|".join(sorted(_MAGNITUDES, key=len, reverse=True))})(?![A-Za-zà-ÿ]))?""",
     re.VERBOSE,
 )
@@ -116,7 +116,7 @@ def _number(match: re.Match[str], point: str) -> Figure:
 
     `point` is the language's decimal mark, which is used only if the digits are ambiguous.
     """
-    digits = match["digits"] or str(sum(_SPELLED[word] for word in match["spelled"].lower().split("-")))
+    digits = match["digits"] or str(sum(NUMBER_WORDS[word] for word in match["spelled"].lower().split("-")))
     groups = re.split(r"(\D)", digits[:60].rstrip(".,' \u00a0\u202f"))
     runs, marks = groups[::2], groups[1::2]
     parts = tuple(map(float, runs))
@@ -129,42 +129,46 @@ def _number(match: re.Match[str], point: str) -> Figure:
         return Figure(*match.span(), math.nan, parts=parts)
     scale = _MAGNITUDES.get(match["magnitude"], 1)
     value = float(f"{''.join(runs)}.{fraction}")
-    return Figure(*match.span(), value * scale, scale * 10 ** -len(fraction), parts=(value,) * (scale > 1))
+    parts = (value,) if scale > 1 else ()
+    return Figure(*match.span(), value * scale, scale * 10 ** -len(fraction), parts=parts)
 
 
 class Ledger:
     """The figures of some texts, against which an answer's are checked."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self.values: list[float] = []
-        self.minutes: set[int] = set()
-        self.totals: list[float] = []
-        self.epochs: list[datetime] = []
-        self._parts: set[float] = set()
+        self._values: set[float] = set()
+        self._minutes: set[int] = set()
+        self._totals: list[float] = []
+        self._epoch_minutes: set[int] = set()
+        self._epoch_parts: set[float] = set()
+        """The years, months, days and hours of the Unix timestamps, in UTC."""
         self._measures: dict[tuple[str, str], bool] = {}
         """For each value and unit, whether it was written with a magnitude such as "million"."""
         for text in texts:
             self._add(text)
-        self._stated = sorted({*self.values, *self._parts})
-        self.totals.sort()
+        self._stated = sorted(self._values)
+        self._totals.sort()
 
     def _add(self, text: str) -> None:
         columns: dict[object, list[float]] = defaultdict(list)
         for figure, names in _in_columns(text):
-            self.minutes.update(figure.minutes)
-            self._parts.update(figure.parts)
+            self._minutes.update(figure.minutes)
+            self._values.update(figure.parts)
             if math.isnan(value := figure.value):
                 continue
             if any("cent" in name.lower() and "percent" not in name.lower() for name in names):
-                self._parts.add(value)
+                self._values.add(value)
                 value /= 100
             if 1e9 < (seconds := value / 1000 if value > 1e12 else value) < 2.2e9:
-                self.epochs.append(datetime.fromtimestamp(seconds, UTC))
-            self.values.append(value)
-            self._measures[f"{value:.10g}", _unit_of(figure, text)] = bool(figure.parts)
+                moment = datetime.fromtimestamp(seconds, UTC)
+                self._epoch_minutes.add(60 * moment.hour + moment.minute)
+                self._epoch_parts.update(moment.timetuple()[:4])
+            self._values.add(value)
+            self._measures[_measure(value, _unit_of(figure, text))] = bool(figure.parts)
             for name in names:
                 columns[name].append(value)
-        self.totals += _totals([column for column in columns.values() if len(column) > 1])
+        self._totals += _totals([column for column in columns.values() if len(column) > 1])
 
     def standings(self, text: str, nearby: Sequence[float]) -> Iterator[tuple[Figure, Standing]]:
         """Each figure of an answer, with its standing. `nearby` are values that it may be derived from.
@@ -173,7 +177,7 @@ class Ledger:
         """
         earlier: list[float] = []
         for figure in figures(text):
-            if _ORDINAL.match(text, max(0, text.rfind("\n", 0, figure.start) + 1), figure.end + 2):
+            if _ORDINAL.match(text, text.rfind("\n", 0, figure.start) + 1, figure.end + 2):
                 continue
             standing = self._standing(figure, _unit_of(figure, text), nearby, earlier)
             if standing not in ("absent", "rescaled") and not math.isnan(figure.value):
@@ -188,32 +192,32 @@ class Ledger:
         """
         for figure in figures(text):
             unit = _unit_of(figure, text)
-            for power in (-2, -1, 1, 2) if unit else ():
-                has_magnitude = self._measures.get((f"{figure.value * 1000.0**power:.10g}", unit))
-                if has_magnitude is not None and (power > 0 or has_magnitude or not _is_currency(unit[0])):
+            for factor in _SLIPS if unit else ():
+                has_magnitude = self._measures.get(_measure(figure.value * factor, unit))
+                if has_magnitude is not None and (factor > 1 or has_magnitude or not _is_currency(unit[0])):
                     yield figure
 
     def _standing(
         self, figure: Figure, unit: str, nearby: Sequence[float], earlier: Sequence[float]
     ) -> Standing:
         if figure.minutes:
-            if not self.minutes.isdisjoint(figure.minutes):
+            if not self._minutes.isdisjoint(figure.minutes):
                 return "stated"
-            return "absent" if self._from_epochs[0].isdisjoint(figure.minutes) else "derived"
+            return "absent" if self._epoch_minutes.isdisjoint(figure.minutes) else "derived"
         if math.isnan(figure.value):
             return "stated" if all(_count(self._stated, part, 0) for part in figure.parts) else "absent"
         value, margin = figure.value, min(figure.step / 2, ROUNDING * figure.value)
         if _count(self._stated, value, min(margin, CLOSE * value)):
             return "stated"
-        if _count(self.totals, value, margin):
+        if _count(self._totals, value, margin):
             return "total"
-        if value in self._from_epochs[1]:
+        if value in self._epoch_parts:
             return "derived"
         if _count(self._stated, value, min(_round_step(figure) / 2, ROUNDING * value)):
             return "rounded"
-        scaled = [value * 1000.0**power for power in (-2, -1, 1, 2)]
+        scaled = [value * factor for factor in _SLIPS]
         # Only a change of unit can excuse a factor of 1,000.
-        is_slip = bool(unit) and any((f"{each:.10g}", unit) in self._measures for each in scaled)
+        is_slip = bool(unit) and any(_measure(each, unit) in self._measures for each in scaled)
         if not is_slip and any(_count(self._stated, each, 0) for each in scaled):
             return "rescaled"
         for operands in (earlier[-8:], [*earlier[-8:], *nearby]):
@@ -223,11 +227,10 @@ class Ledger:
                 return "derived" if others < CHANCE * neighbours else "coincident"
         return "absent"
 
-    @cached_property
-    def _from_epochs(self) -> tuple[set[int], set[float]]:
-        """The times of day, and the years, months, days and hours, of the Unix timestamps, in UTC."""
-        minutes = {60 * each.hour + each.minute for each in self.epochs}
-        return minutes, {part for each in self.epochs for part in each.timetuple()[:4]}
+
+def _measure(value: float, unit: str) -> tuple[str, str]:
+    """A value and its unit as a key, rounded so that floating-point errors do not matter."""
+    return f"{value:.10g}", unit
 
 
 def _round_step(figure: Figure) -> float:

@@ -11,7 +11,7 @@ _REFERENCE = re.compile(
       | (?<![a-z\d_#-])(?:\#|[a-z]{1,12}+[_-]?)(?:[a-z\d]{1,12}[_-]){0,3}(?P<digits>\d{4,40})[a-z\d]*+""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-_PLACEHOLDER = re.compile(r"(?:\A|\.)(?:localhost|example\.(?:com|net|org))\Z")
+_PLACEHOLDERS = (".localhost", ".example.com", ".example.net", ".example.org")
 """The hosts that are reserved for examples."""
 _ARGUMENT = re.compile(r"(?!\d{1,2}0+\Z)[\d-]{5,}")
 _DATE = re.compile(r"\d{4}-\d\d(?:-\d\d)?")
@@ -48,7 +48,7 @@ class References:
                 yield Invented(start, start + len(written), "identifier")
             elif host in self._haystack:
                 yield Invented(start, start + len(written), "local link")
-            elif not _PLACEHOLDER.search(host):
+            elif not f".{host}".endswith(_PLACEHOLDERS):
                 yield Invented(start, start + len(written), "link")
 
     def lacks_argument(self, value: str) -> bool:

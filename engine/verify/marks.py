@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from ..text import Range, function_words
+from ..text import Range, between, function_words
 from .catalog import Catalog, Chunks
-from .chunks import FILE, SOURCE_WORDS, attributes_of, is_identifying
+from .chunks import FILE, NOUNS, SOURCE_WORDS, attributes_of, is_identifying
 
 MOST_MARKS = 500
 """The most marks that are read in one pass over an answer."""
@@ -54,10 +54,9 @@ _SEPARATOR = re.compile(r"\n++(?:[-*]|\d{1,2}\.) |[,;，、|()\[\]]| [–—-] |
 _NUMBERS = re.compile(
     r"(?:(?P<word>[^\W\d_]{1,20}?)s?[ _:]{0,2})?[#^]?(?P<first>\d{1,4})(?: ?[-–] ?(?P<last>\d{1,3}))?(?:†.*)?"
 )
-_NUMBER_WORD = re.compile(rf"{SOURCE_WORDS}|result|reference|ref|citation|cite|context|id")
+_BEFORE_NUMBER = {*NOUNS.split("|"), "ref", "cite", "id"}
 _PLACE_IN_SOURCE = re.compile(r"(?:[^\W\d]{1,10}\.?|§) ?\d[\d.–-]*")
 _NAME_BEFORE = re.compile(r"[\w.]{0,40}\Z")
-_OPERAND_BEFORE = re.compile(r"(?:[=∈+×]|(?<!\w)(?P<word>\w{1,12})) ?\Z")
 _CLAUSE_END = re.compile(r"[*_]{0,2}+(?:[.,;:!?](?!\w)|[\[\n]| ?\||\Z)")
 
 Sureness = Literal["mention", "brackets", "label"]
@@ -196,16 +195,15 @@ class _Reader:
         mark = self._listing(match.span(), match.span("square"), "brackets")
         if mark is None or "【" in match[0] or not re.fullmatch(r"[\d\s,.:;-]+", match["square"]):
             return mark
-        if mark.own or self._is_index(match):
+        if mark.own or self._is_index(match) or _follows_operator(self._text, mark.start):
             return None
-        before = _OPERAND_BEFORE.search(self._text, max(0, mark.start - 14), mark.start)
         exist = [bool(each.chunks) for each in mark.references]
-        if before and not before["word"]:
-            return None
-        if len(exist) > 1 and not all(exist):
-            is_operand = before and before["word"].lower() in function_words()
-            return mark if any(exist) and not is_operand else None
-        return mark
+        if len(exist) == 1 or all(exist):
+            return mark
+        # Several numbers, of which some name no chunk, may be an interval: "It lies in [1, 7]."
+        word = _name_before(self._text, mark.start - self._text.endswith(" ", 0, mark.start))
+        is_interval = word.lower() in function_words()
+        return mark if any(exist) and not is_interval else None
 
     def _is_index(self, match: re.Match[str]) -> bool:
         """Whether the brackets are an index, as in `rows[2]`.
@@ -215,8 +213,7 @@ class _Reader:
         text, start = self._text, match.start()
         if text[start - 1 : start] == "]":
             return start != self._last_end
-        before = _NAME_BEFORE.search(text, max(0, start - 40), start)
-        name = before[0] if before else ""
+        name = _name_before(text, start)
         if not name or name.endswith(".") or name[0].isdigit() or not name.isascii():
             return False
         is_word = len(name) > 2 and name.isalpha() and (name[1:].islower() or name.isupper())
@@ -250,9 +247,9 @@ class _Reader:
         if sureness != "mention" and not name.isdecimal() and (chunks := catalog.named(name)):
             yield whole, Reference(*whole, chunks)
             return
-        cuts = [edge for separator in _SEPARATOR.finditer(text, start, end) for edge in separator.span()]
-        for edges in zip([start, *cuts[1::2]], [*cuts[::2], end], strict=True):
-            first, last = _trimmed(text, *edges)
+        separators = (separator.span() for separator in _SEPARATOR.finditer(text, start, end))
+        for part in between(separators, start, end):
+            first, last = _trimmed(text, *part)
             if first == last:
                 continue
             numbers = _NUMBERS.fullmatch(text, first, last)
@@ -266,8 +263,8 @@ class _Reader:
     def _is_called(self, numbers: re.Match[str]) -> bool:
         """Whether the word before a number, such as "Source", makes it a chunk's number and not an id."""
         word = numbers["word"].lower()
-        is_known = word in self._catalog.words or _NUMBER_WORD.fullmatch(word)
-        return bool(is_known) and not self._catalog.with_id(numbers[0])
+        is_known = word in self._catalog.words or word in _BEFORE_NUMBER
+        return is_known and not self._catalog.with_id(numbers[0])
 
     def _numbered(self, numbers: re.Match[str]) -> Chunks | None:
         """The chunks that a number or a range names.
@@ -323,12 +320,20 @@ class _Reader:
 
 def _cites_zero(text: str, start: int, end: int) -> bool:
     """Whether the answer cites `[0]`, and so counts its sources from zero. Code and maths do not count."""
-    for match in _MARK.finditer(text, start, end) if text.find(" [0]", start, end) >= 0 else ():
-        if match["square"] == "0" and text.endswith(" ", 0, match.start()):
-            before = _OPERAND_BEFORE.search(text, max(0, match.start() - 14), match.start())
-            if not before or before["word"]:
-                return True
-    return False
+    return " [0]" in text[start:end] and any(
+        text.endswith(" ", 0, match.start()) and not _follows_operator(text, match.start())
+        for match in _MARK.finditer(text, start, end)
+        if match["square"] == "0"
+    )
+
+
+def _name_before(text: str, position: int) -> str:
+    """The word or dotted name that ends at `position`, if any."""
+    return _NAME_BEFORE.findall(text, max(0, position - 40), position)[0]
+
+
+def _follows_operator(text: str, position: int) -> bool:
+    return text[max(0, position - 2) : position].removesuffix(" ").endswith(("=", "∈", "+", "×"))
 
 
 def _trimmed(text: str, start: int, end: int) -> Range:

@@ -59,11 +59,7 @@ def label_of(claim: Claim, length: float) -> Label | None:
     if claim.slips:
         return "refute"
     if claim.margin(length) >= 0:
-        return (
-            "refute"
-            if claim.is_contradicted and claim.log_odds >= claim.threshold.at(length)
-            else "not_enough_info"
-        )
+        return "refute" if claim.is_contradicted and claim.is_risky(length) else "not_enough_info"
     if claim.standing == "no_claim" or is_in_call(claim.place.path):
         return None
     return "support" if claim.standing == "supported" else "not_enough_info"
@@ -105,14 +101,16 @@ def _wrong_words(claim: Claim, length: float) -> Iterator[Span]:
     kind = "contradicted" if label_of(claim, length) == "refute" else "unsupported"
     exact = [*claim.invented, *claim.slips]
     # The checker's own marks count too, unless it would have passed the claim.
-    risky = _risky_runs(claim, length) if not exact or claim.log_odds >= claim.threshold.at(length) else []
+    risky = _risky_runs(claim, length) if not exact or claim.is_risky(length) else []
     apart = [(start, end) for start, end in risky if not any(a < end and start < b for a, b in exact)]
     if claim.place.path is None:
-        apart = [
+        bare = [
             (offset + a, offset + b)
             for start, end in apart
             for a, b in without_markdown(claim.text, start - offset, end - offset)
-        ] or apart[: not exact]
+        ]
+        # A flagged claim needs some span, even if it is all Markdown.
+        apart = bare if bare or exact else apart[:1]
     for start, end in [*exact, *apart]:
         text = claim.text[start - offset : end - offset]
         is_cited = (start, end) in claim.invented and claim.text.endswith("](", 0, start - offset)
@@ -136,7 +134,7 @@ def _risky_runs(claim: Claim, length: float) -> list[Range]:
         list(run) for is_marked, run in groupby(words, lambda word: word[2] >= peak - MARKED) if is_marked
     ]
     marked = [(run[0][0], run[-1][1]) for run in runs if any(word[2] >= peak for word in run)]
-    return marked if marked and claim.log_odds >= threshold else [(claim.place.start, claim.place.end)]
+    return marked if marked and claim.is_risky(length) else [(claim.place.start, claim.place.end)]
 
 
 def _category(text: str) -> Category:

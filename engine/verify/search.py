@@ -13,6 +13,7 @@ from ..errors import ComeAgainError
 from ..prompt import Passage, Prompt
 from ..stages import Job, Turn
 from ..text import sentence_ends
+from .conversation import encodable
 
 RESULTS = 8
 """The most passages that each source returns."""
@@ -80,8 +81,7 @@ def _ends(text: str) -> str:
     """Cut a long message down to its start and its end, which is where the question usually stands."""
     if len(text) > QUERY_CHARACTERS:
         text = f"{text[: QUERY_CHARACTERS // 2]} {text[-QUERY_CHARACTERS // 2 :]}"
-    # JSON can carry half a surrogate pair, which no search engine takes.
-    return " ".join(text.encode(errors="replace").decode().split())
+    return " ".join(encodable(text).split())
 
 
 class Found(NamedTuple):

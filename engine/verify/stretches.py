@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .windows import best_break
+from .windows import best_break, fitting_end
 
 STRETCH_BYTES = 1100
 LEAD_CHARACTERS = 160
@@ -23,12 +23,7 @@ class Part(NamedTuple):
 def parts_of(text: str, start: int = 0) -> Iterator[Part]:
     """Cut `text[start:]` into stretches, between paragraphs or sentences where possible."""
     while start < len(text):
-        fitting = (
-            text[start : start + STRETCH_BYTES]
-            .encode(errors="replace")[:STRETCH_BYTES]
-            .decode(errors="ignore")
-        )
-        end = start + len(fitting)
+        end = fitting_end(text, start, STRETCH_BYTES)
         if end < len(text):
             end = best_break(text, start, end)
         yield Part(_lead(text, start), start, end)

@@ -68,17 +68,20 @@ def _cut(piece: Piece) -> Iterator[Piece]:
     structure = _Records(text) if _JSON_START.match(text) else _Prose(text)
     start, header = 0, ""
     while True:
-        fitting = text[start : start + WINDOW_BYTES].encode()[:WINDOW_BYTES].decode(errors="ignore")
-        end = start + len(fitting)
+        end, next_header = fitting_end(text, start, WINDOW_BYTES), ""
         if end < len(text):
             end, next_header = structure.cut(start, end)
-        else:
-            next_header = ""
         headers = filter(None, (piece.header[:HEADER_CHARACTERS], header))
         yield structs.replace(piece, text=text[start:end], header=" ".join(headers))
         if end == len(text):
             return
         start, header = end, next_header
+
+
+def fitting_end(text: str, start: int, size: int) -> int:
+    """The end of the longest text from `start` that fits into `size` bytes of UTF-8."""
+    fitting = text[start : start + size].encode(errors="replace")[:size]
+    return start + len(fitting.decode(errors="ignore"))
 
 
 def best_break(text: str, start: int, end: int) -> int:
