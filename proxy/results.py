@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ..runtime.errors import ApiError
 from .schemas import Breakdown, Counts, Errors, Group, Interval, PeriodReport, Point, Report, Trade
-from .store.database import DAY, Database, Labelled, Query, Totals, metadata_of, summed
+from .store.database import DAY, Database, LabelledRecord, Query, Totals, metadata_of, summed
 
 THRESHOLDS = 100
 MAX_STEPS = 72
@@ -22,20 +22,20 @@ _LATEST = 20
 FailsClosed = Callable[[tuple[str, str, str]], bool]
 
 
-def trade(labels: list[Labelled], fails_closed: FailsClosed | None) -> Trade:
+def trade(labels: list[LabelledRecord], fails_closed: FailsClosed | None) -> Trade:
     """Counts the errors on labelled answers, as they happened and at each threshold.
 
     `fails_closed` says whether `block` withholds an unchecked answer of a given origin. If it is None, the
     counts of blocks are left out.
     """
 
-    def is_always_blocked(each: Labelled) -> bool:
+    def is_always_blocked(each: LabelledRecord) -> bool:
         return each.unchecked and fails_closed is not None and fails_closed(each.origin)
 
-    def is_blocked(each: Labelled) -> bool:
+    def is_blocked(each: LabelledRecord) -> bool:
         return bool(each.flagged) or each.blocked or is_always_blocked(each)
 
-    def under(group: list[Labelled], blocking: bool) -> list[int]:
+    def under(group: list[LabelledRecord], blocking: bool) -> list[int]:
         """How many of the group each threshold lets through."""
         scores = sorted(math.inf if blocking and is_always_blocked(each) else _score(each) for each in group)
         return [bisect_left(scores, step / THRESHOLDS) for step in range(THRESHOLDS + 1)]
@@ -67,7 +67,7 @@ def trade(labels: list[Labelled], fails_closed: FailsClosed | None) -> Trade:
     return Trade(right=len(right), wrong=len(wrong), actual=actual, curve=curve)
 
 
-def _score(labelled: Labelled) -> float:
+def _score(labelled: LabelledRecord) -> float:
     return -1 if labelled.score is None else labelled.score
 
 

@@ -18,7 +18,7 @@ from comeagain.engine.prompt import Prompt
 from comeagain.engine.record import Label, Record
 from comeagain.engine.verdict import Features, Span, Verdict
 from comeagain.proxy.store import Query, Store, open_store
-from comeagain.proxy.store.database import DAY, Row
+from comeagain.proxy.store.database import DAY, RecordRow
 from comeagain.proxy.store.sql import SqlDatabase
 from comeagain.runtime.settings import Settings
 
@@ -72,7 +72,7 @@ def fill(store: Store, text: bool, count: int) -> None:
     assert isinstance(database, SqlDatabase), "Only SQLite and PostgreSQL take --records."
     records = [record(text, start + step * number) for number in range(COPIED)]
     records[::200] = [each.with_labels([Label(bool(each.verdict.flagged))]) for each in records[::200]]
-    database.write(list(map(Row.of, records)))
+    database.write(list(map(RecordRow.of, records)))
     same = "owner, team, model, requested, score, flagged, blocked, unchecked, has_text, hallucinated, body"
     with database._writing() as execute:
         for first in range(COPIED, count, COPIED):

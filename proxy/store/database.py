@@ -100,7 +100,7 @@ class Words(NamedTuple):
     withheld: str
 
 
-class Row(Struct, gc=False):
+class RecordRow(Struct, gc=False):
     """A record ready to be written: the columns that queries read, and the encoded record in `body`.
 
     The labels are kept apart from `body`.
@@ -174,7 +174,7 @@ def twin_suffix(owner: str, time: float) -> str:
 
 
 def given_id(record: Record) -> str:
-    """Returns the id that the client received, without the suffix that `Row.renamed` may have added."""
+    """Returns the id that the client received, without the suffix that `RecordRow.renamed` may have added."""
     return plain(record.id.removesuffix(twin_suffix(record.owner, record.time)))
 
 
@@ -207,7 +207,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
-def tally(rows: Iterable[Row]) -> Counter[tuple[int, str, str, str, str, str]]:
+def tally(rows: Iterable[RecordRow]) -> Counter[tuple[int, str, str, str, str, str]]:
     """Counts by minute since the epoch, owner, team, model, requested model and outcome."""
     names = {True: "flagged", False: "clear", None: "unscored"}
     return Counter(
@@ -259,7 +259,7 @@ class Query(Struct, frozen=True, kw_only=True):
         """The search terms, which must all occur. Quotation marks keep a phrase together."""
         return [phrase or word for phrase, word in re.findall(r'"([^"]+)"|(\S+)', folded(self.text))]
 
-    def admits(self, row: Row) -> bool:
+    def admits(self, row: RecordRow) -> bool:
         """Whether a row meets every condition but the search, for a database that cannot filter."""
         return (
             (self.owners is None or row.owner in self.owners)
@@ -291,7 +291,7 @@ class Page(NamedTuple):
     has_more: bool
 
 
-class Labelled(NamedTuple):
+class LabelledRecord(NamedTuple):
     """The fields of a labelled record that error counts need."""
 
     score: float | None
@@ -339,7 +339,7 @@ class Database(Protocol):
 
     def close(self) -> None: ...
 
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(self, rows: Sequence[RecordRow]) -> None:
         """Writes a batch of rows.
 
         Only a placeholder without a verdict is ever replaced, and a row whose id is taken is `renamed`. A row
@@ -385,7 +385,7 @@ class Database(Protocol):
         """Yields every matching record, newest first, in bounded memory."""
         ...
 
-    def labels(self, query: Query) -> list[Labelled]: ...
+    def labels(self, query: Query) -> list[LabelledRecord]: ...
 
     def totals(self, query: Query, by: str | None = None) -> dict[str | None, Totals]:
         """Counts records by `model`, `team` or `metadata.KEY`, keeping the largest groups, largest first.

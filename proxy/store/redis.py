@@ -23,8 +23,8 @@ from .database import (
     FORMAT_VERSION,
     PRUNE_ROWS,
     RATE_MINUTES,
+    RecordRow,
     Retention,
-    Row,
     StoreUnavailable,
     Undo,
     check_version,
@@ -148,7 +148,7 @@ class RedisDatabase(RedisQueries):
     def close(self) -> None:
         self._client.close()
 
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(self, rows: Sequence[RecordRow]) -> None:
         added, taken = self._add(rows)
         added += self._add([row.renamed() for row in taken])[0]
         for row in added:
@@ -163,7 +163,7 @@ class RedisDatabase(RedisQueries):
                 batch.expire(name, 60 * RATE_MINUTES)
             batch.execute()
 
-    def _add(self, rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    def _add(self, rows: Sequence[RecordRow]) -> tuple[list[RecordRow], list[RecordRow]]:
         """Writes rows. Returns the finished rows that were added, and the rows whose id is already taken."""
         cells: list[Any] = []
         for row in rows:

@@ -17,7 +17,7 @@ from msgspec import structs
 
 from ...engine.record import Label, Record, encode
 from .bodies import read_body
-from .database import MAX_PAGE, PENDING_SECONDS, Row, plain
+from .database import MAX_PAGE, PENDING_SECONDS, RecordRow, plain
 
 VERSION = "comeagain:format"
 RECORD = b"comeagain:record:"
@@ -213,20 +213,20 @@ def owner_and_id(key: bytes) -> tuple[str, str]:
     return rest[: int(length)], rest[int(length) + 1 :]
 
 
-def origin_of(record: Record | Row) -> bytes:
+def origin_of(record: Record | RecordRow) -> bytes:
     return encode([record.team, plain(record.model), plain(record.requested)])
 
 
-def facts_of(row: Row) -> bytes:
+def facts_of(row: RecordRow) -> bytes:
     """Encodes the fields that filters and counts need, so that they do not have to read the body."""
     return encode([getattr(row, name) for name in _FACTS])
 
 
-def row_from(key: bytes, time: float, facts: bytes) -> Row:
+def row_from(key: bytes, time: float, facts: bytes) -> RecordRow:
     """Builds an unlabelled record's row from its `facts`. The row has no body."""
     owner, name = owner_and_id(key)
     cells = dict(zip(_FACTS, msgspec.msgpack.decode(facts), strict=True))
-    return Row(
+    return RecordRow(
         name, owner, time=time, hallucinated=None, sampled=False, draw=0, body=b"", words=None, **cells
     )
 

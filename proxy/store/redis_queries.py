@@ -22,11 +22,11 @@ from .database import (
     MAX_GROUPS,
     MAX_PAGE,
     PAGE_BYTES,
-    Labelled,
+    LabelledRecord,
     Lease,
     Page,
     Query,
-    Row,
+    RecordRow,
     Totals,
     plain,
     summed,
@@ -54,7 +54,7 @@ _BODIES = 25
 
 class _Match(NamedTuple):
     key: bytes
-    row: Row
+    row: RecordRow
     lease: bytes | None
     """The lease's expiry time and holder, separated by a space."""
 
@@ -144,7 +144,7 @@ class RedisQueries(ABC):
             ]
             for record in self._fetch(unread):
                 if record.unfinished != "pending" and query.finds(record):
-                    rows[key_of(record.owner, record.id)] = Row.of(record)
+                    rows[key_of(record.owner, record.id)] = RecordRow.of(record)
             for (key, _), own in fields.items():
                 if key in rows and query.admits(rows[key]):
                     yield _Match(key, rows[key], own[2])
@@ -202,13 +202,13 @@ class RedisQueries(ABC):
                 yield from self._fetch(keys)
 
         with self._connected() as client:
-            old = (each for each in redis_upgrade.old_records(client) if query.admits(Row.of(each)))
+            old = (each for each in redis_upgrade.old_records(client) if query.admits(RecordRow.of(each)))
             yield from heapq.merge(current(), filter(query.finds, old), key=lambda record: -record.time)
 
-    def labels(self, query: Query) -> list[Labelled]:
+    def labels(self, query: Query) -> list[LabelledRecord]:
         rows = (match.row for match in self._matches(structs.replace(query, labelled=True)))
         return [
-            Labelled(
+            LabelledRecord(
                 row.score,
                 row.flagged,
                 bool(row.hallucinated),
@@ -268,7 +268,7 @@ def _lease_field(pool: str) -> str:
     return f"lease:{pool}"
 
 
-def _group_of(row: Row, by: str | None) -> str | None:
+def _group_of(row: RecordRow, by: str | None) -> str | None:
     if by in ("model", "team"):
         return row.model if by == "model" else row.team
     return row.metadata.get(plain(by.removeprefix("metadata."))) if by else None

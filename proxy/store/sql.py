@@ -21,8 +21,8 @@ from .database import (
     Lease,
     Page,
     Query,
+    RecordRow,
     Retention,
-    Row,
     Undo,
     given_id,
     is_new,
@@ -86,7 +86,7 @@ class SqlDatabase(SqlQueries):
         statement = f"{READ_PENDING} WHERE {condition} ORDER BY seq {self._locking}"
         return execute(statement, parameters).fetchall()
 
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(self, rows: Sequence[RecordRow]) -> None:
         with self._writing() as execute:
             pending = not_erased(execute, [row for row in rows if row.is_pending])
             cells = [(row.id, row.owner, row.time, row.body) for row in pending]
@@ -116,10 +116,10 @@ class SqlDatabase(SqlQueries):
     def _give_up(self, execute: Execute, pending: list[Any]) -> None:
         """Turns pending rows into `interrupted` records, which have no verdict."""
         records = (read_body(body, name, owner, when) for _, name, owner, when, body in pending)
-        add_rows(execute, [Row.of(structs.replace(each, unfinished="interrupted")) for each in records])
+        add_rows(execute, [RecordRow.of(structs.replace(each, unfinished="interrupted")) for each in records])
         self._hand_over(execute, pending)
 
-    def _reopen(self, execute: Execute, rows: list[Row]) -> list[Any]:
+    def _reopen(self, execute: Execute, rows: list[RecordRow]) -> list[Any]:
         """Undoes `_give_up` for rows whose verdict has come after all, and returns their new pending rows."""
         unscored = f"(id IN {marks(len(rows))} OR response_id IN {marks(len(rows))}) AND score IS NULL"
         ids = [row.id for row in rows]

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from ...engine.record import Record
-from .database import MAX_GROUPS, PAGE_BYTES, Labelled, Lease, Page, Query, Route, Totals, plain
+from .database import MAX_GROUPS, PAGE_BYTES, LabelledRecord, Lease, Page, Query, Route, Totals, plain
 from .sql_records import OWN_METADATA, READ, WHOLE, read_records
 from .sql_statements import Execute, marks
 
@@ -86,12 +86,12 @@ class SqlQueries(ABC):
             yield from page.records
             last = page.records[-1] if page.records else last
 
-    def labels(self, query: Query) -> list[Labelled]:
+    def labels(self, query: Query) -> list[LabelledRecord]:
         where, parameters = filters(structs.replace(query, labelled=True))
         columns = "score, flagged, hallucinated, blocked, unchecked, team, model, requested"
         rows = self._select(f"SELECT {columns} FROM comeagain_records WHERE {where}", *parameters)
         return [
-            Labelled(row[0], _truth(row[1]), bool(row[2]), bool(row[3]), bool(row[4]), row[5:])
+            LabelledRecord(row[0], _truth(row[1]), bool(row[2]), bool(row[3]), bool(row[4]), row[5:])
             for row in rows
         ]
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ...engine.record import Record
 from .bodies import read_body
-from .database import ANY_OWNER, MAX_METADATA, Row, metadata_of
+from .database import ANY_OWNER, MAX_METADATA, RecordRow, metadata_of
 from .sql_labels import add_label, labels_of, repeat_label
 from .sql_statements import ROWS_PER_INSERT, Execute, insert, marks
 
@@ -22,7 +22,7 @@ _WRITTEN = (
 _cells = operator.attrgetter(*_WRITTEN.split(", "))
 
 
-def add_rows(execute: Execute, rows: Sequence[Row], locking: str = "") -> list[Row]:
+def add_rows(execute: Execute, rows: Sequence[RecordRow], locking: str = "") -> list[RecordRow]:
     """Inserts rows, and returns those that were new.
 
     If another replica takes an id meanwhile, the insert fails, and the retry sees the conflict.
@@ -70,7 +70,7 @@ def metadata_numbers(execute: Execute, records: list[int]) -> list[int]:
     return [seq for (seq,) in execute(statement, records).fetchall()] if records else []
 
 
-def not_erased(execute: Execute, rows: list[Row]) -> list[Row]:
+def not_erased(execute: Execute, rows: list[RecordRow]) -> list[RecordRow]:
     """Returns the rows that no tombstone covers."""
     erased = {(name, owner): when for name, owner, when in _by_id(execute, "owner, time", rows, "tombstones")}
     return [
@@ -78,7 +78,9 @@ def not_erased(execute: Execute, rows: list[Row]) -> list[Row]:
     ]
 
 
-def _with_free_ids(execute: Execute, rows: Sequence[Row], locking: str = "") -> tuple[list[Row], list[Row]]:
+def _with_free_ids(
+    execute: Execute, rows: Sequence[RecordRow], locking: str = ""
+) -> tuple[list[RecordRow], list[RecordRow]]:
     """Splits rows into those with a free id and those with a taken id. Rows already stored are dropped."""
     found = _by_id(execute, "owner, time", rows, locking=locking)
     holders = {name: (owner, time) for name, owner, time in found}
@@ -93,7 +95,7 @@ def _with_free_ids(execute: Execute, rows: Sequence[Row], locking: str = "") -> 
 
 
 def _by_id(
-    execute: Execute, columns: str, rows: Sequence[Row], table: str = "records", locking: str = ""
+    execute: Execute, columns: str, rows: Sequence[RecordRow], table: str = "records", locking: str = ""
 ) -> list[Any]:
     statement = f"SELECT id, {columns} FROM comeagain_{table} WHERE id IN {marks(len(rows))} {locking}"
     return execute(statement, [row.id for row in rows]).fetchall() if rows else []

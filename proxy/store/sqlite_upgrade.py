@@ -4,7 +4,7 @@ import sqlite3
 
 from ...engine.record import encode
 from .bodies import read_body
-from .database import Row, tally
+from .database import RecordRow, tally
 from .sql_records import add_counts, add_old_metadata, add_origins, add_rows
 from .sql_schema import COPY_FORMAT_2_LABELS, SCHEMA, SINCE_FORMAT_3
 from .sql_statements import ROWS_PER_INSERT
@@ -48,7 +48,7 @@ def _copy_format_1(connection: sqlite3.Connection) -> None:
         cursor = execute(f"SELECT record, key, time FROM {source}")
         while found := cursor.fetchmany(ROWS_PER_INSERT):
             records = (read_body(body, str(key), "", when).upgraded() for body, key, when in found)
-            rows = add_rows(execute, list(map(Row.of, records)))
+            rows = add_rows(execute, list(map(RecordRow.of, records)))
             origins |= {key[1:5]: key[0] for key in sorted(tally(rows))}
     add_counts(execute, execute("SELECT minute, owner, '', '', '', outcome, count FROM counts").fetchall())
     add_origins(execute, origins)

@@ -14,7 +14,7 @@ from ...engine.record import Erasure, Label, Record
 from ...engine.stages import SharedCache
 from ...engine.verdict import Verdict
 from .bodies import read_body
-from .database import ANY_OWNER, Database, Row, StoreUnavailable, Undo
+from .database import ANY_OWNER, Database, RecordRow, StoreUnavailable, Undo
 from .failures import Failures, Operation
 from .threads import Result, TimeLimit
 from .write_queue import WriteQueue
@@ -203,7 +203,7 @@ class Store:
             self._failures.report_error("read", error)
         return read_body(waiting.body, waiting.id, waiting.owner, waiting.time)
 
-    def _is_erased(self, row: Row) -> bool:
+    def _is_erased(self, row: RecordRow) -> bool:
         erased_at = self.database.erased_at(row.owner, row.id)
         return erased_at is not None and row.time <= erased_at
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ...engine.record import Record, encode
-from .database import Database, Row, RowRefused, plain
+from .database import Database, RecordRow, RowRefused, plain
 from .failures import Failures
 from .spool import Spool
 
@@ -43,10 +43,10 @@ class WriteQueue:
         self._keeps_text = keeps_text
         self._failures = failures
         self._spool = Spool(spool, failures)
-        self._rows: deque[Row] = deque()
-        self._rows_by_id: dict[str, list[Row]] = {}
+        self._rows: deque[RecordRow] = deque()
+        self._rows_by_id: dict[str, list[RecordRow]] = {}
         self._bytes = 0
-        self._unannounced: dict[tuple[str, str, float], tuple[float, Row]] = {}
+        self._unannounced: dict[tuple[str, str, float], tuple[float, RecordRow]] = {}
         """The pending rows that are not queued yet, oldest first, each with the time at which it is due."""
         self._lock = threading.Lock()
         """Guards the five fields above. It is never held during a database call."""
@@ -82,7 +82,7 @@ class WriteQueue:
         """Queues a record. A finished one replaces the pending one with the same id, owner and time."""
         try:
             bare = record.without_text()
-            row = Row.of(record if self._keeps_text and record.unfinished != "pending" else bare)
+            row = RecordRow.of(record if self._keeps_text and record.unfinished != "pending" else bare)
             spooled = encode(bare) if row.has_text else row.body
         except (TypeError, ValueError, OverflowError) as error:
             self._failures.report("write", f"A verdict could not be stored: {error}")
@@ -102,7 +102,7 @@ class WriteQueue:
         if not self._added.is_set():
             self._added.set()
 
-    def find(self, owners: tuple[str, ...] | None, response_id: str) -> Row | None:
+    def find(self, owners: tuple[str, ...] | None, response_id: str) -> RecordRow | None:
         with self._lock:
             rows = self._rows_by_id.get(plain(response_id), ())
             return next((row for row in rows if owners is None or row.owner in owners), None)
@@ -124,7 +124,7 @@ class WriteQueue:
                 self._spool.drop_sealed()
         return True
 
-    def _write(self, batch: Sequence[Row]) -> bool:
+    def _write(self, batch: Sequence[RecordRow]) -> bool:
         try:
             self._database.write(batch)
         except RowRefused as error:
@@ -137,12 +137,12 @@ class WriteQueue:
             return False
         return True
 
-    def _enqueue(self, row: Row) -> None:
+    def _enqueue(self, row: RecordRow) -> None:
         self._rows.append(row)
         self._rows_by_id.setdefault(row.id, []).append(row)
         self._bytes += row.size
 
-    def _remove(self, batch: list[Row]) -> None:
+    def _remove(self, batch: list[RecordRow]) -> None:
         """Drops a written batch. Rows stay queued until then, so a look-up finds them here or on disk."""
         with self._lock:
             for row in batch:
@@ -161,7 +161,7 @@ class WriteQueue:
     def _recover(self) -> None:
         """Writes the records that dead workers left. The database skips those that it has or has erased."""
         for records in self._spool.orphans():
-            rows = (structs.replace(Row.of(record), was_pending=True) for record in records)
+            rows = (structs.replace(RecordRow.of(record), was_pending=True) for record in records)
             while batch := list(islice(rows, BATCH_ROWS)):
                 if not self._write(batch):
                     return

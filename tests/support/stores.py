@@ -22,7 +22,7 @@ from comeagain.engine.reprompt.report import Candidate, RepromptReport
 from comeagain.engine.verdict import Span, Verdict
 from comeagain.engine.verify.report import EvidenceReport, SentenceCheck
 from comeagain.proxy.store import open_store
-from comeagain.proxy.store.database import Row
+from comeagain.proxy.store.database import RecordRow
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 
@@ -66,7 +66,7 @@ def record(name, owner="ann", flagged=True, age=0.0, text=SECRET, verdict=(), **
 def fill(location, records):
     with closing(open_store(Settings(store=str(location))).database) as database:
         database.open()
-        database.write(list(map(Row.of, records)))
+        database.write(list(map(RecordRow.of, records)))
 
 
 def _program(name):

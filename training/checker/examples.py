@@ -48,7 +48,7 @@ class Example(NamedTuple):
     answers: Sequence[Labelled]
 
 
-class Source(Protocol):
+class ExampleSource(Protocol):
     def draw(self, rng: random.Random) -> Example:
         """Return a random example to train on."""
         ...

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...models.checker.network import Adapter, Network, is_low_rank
 from ...models.checker.tokens import Tokenizer
-from .examples import Source
+from .examples import ExampleSource
 from .loss import loss_of
 
 EXAMPLES_A_STEP = 8
@@ -29,8 +29,8 @@ Gradients = tuple[float, Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Plan:
-    sources: Sequence[Source]
+class TrainingPlan:
+    sources: Sequence[ExampleSource]
     shares: Sequence[float]
     steps: int
     learning_rate: float
@@ -42,7 +42,7 @@ class Trainer:
     """Trains an adapter. Each thread takes whole examples, which on a few cores beats sharing each one."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer, start: Adapter, plan: Plan, state: Path
+        self, network: Network, tokenizer: Tokenizer, start: Adapter, plan: TrainingPlan, state: Path
     ) -> None:
         """`state` is the file that progress is saved to."""
         self._network, self._tokenizer, self._plan, self._state = network, tokenizer, plan, state

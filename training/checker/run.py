@@ -21,8 +21,8 @@ from ...models.checker.trained import TrainedChecker, load_adapter, load_base
 from ...models.hub import REVISIONS
 from ...runtime.outputs import check_writable
 from ...runtime.tables import read_text
-from .examples import Example, Source
-from .loop import EXAMPLES_A_STEP, Plan, Trainer
+from .examples import Example, ExampleSource
+from .loop import EXAMPLES_A_STEP, Trainer, TrainingPlan
 from .tables import TableSource, read_examples
 from .talk import BUILT_IN, Talk, TalkSource, pairs_of, read_talks, talks_in
 from .threshold import Scored, fit_threshold, score
@@ -176,9 +176,9 @@ def _as_examples(data: Sequence[Talk | Example]) -> list[Example]:
     ]
 
 
-def _plan(recipe: Recipe, data: Sequence[Sequence[Talk | Example]], card: Card) -> Plan:
+def _plan(recipe: Recipe, data: Sequence[Sequence[Talk | Example]], card: Card) -> TrainingPlan:
     """Plan the data mix and the steps. Built-in talks fill the remaining share, against forgetting."""
-    sources: list[Source] = []
+    sources: list[ExampleSource] = []
     for own in data:
         talks = [each for each in own if isinstance(each, Talk)]
         sources.append(TalkSource(talks) if talks else TableSource(_as_examples(own)))
@@ -188,7 +188,7 @@ def _plan(recipe: Recipe, data: Sequence[Sequence[Talk | Example]], card: Card) 
         raise ComeAgainError("Give one --share for each file. Each must be above 0, and together at most 1.")
     steps = recipe.steps or max(20, round(PASSES * count / sum(shares) / EXAMPLES_A_STEP))
     sources.append(TalkSource(_built_in("train", card)))
-    return Plan(
+    return TrainingPlan(
         sources, [*shares, 1 - sum(shares)], steps, recipe.learning_rate, torch.get_num_threads(), recipe.seed
     )
 

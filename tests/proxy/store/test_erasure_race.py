@@ -10,7 +10,7 @@ import pytest
 
 from comeagain.engine.record import Erasure
 from comeagain.proxy.store import Query, open_store, read, sql
-from comeagain.proxy.store.database import Row
+from comeagain.proxy.store.database import RecordRow
 from comeagain.runtime.settings import Settings
 from support.proxy import wait_until
 from support.stores import fill, record
@@ -27,7 +27,7 @@ def test_a_record_that_postgres_has_not_committed_yet_is_erased_too(postgres, mo
         psycopg.connect(url, autocommit=True) as admin,
         ThreadPoolExecutor(2) as threads,
     ):
-        writing = threads.submit(database.write, [Row.of(erased), Row.of(record("b"))])
+        writing = threads.submit(database.write, [RecordRow.of(erased), RecordRow.of(record("b"))])
         assert inserted.wait(60)
         erasing = threads.submit(database.erase, erased, Erasure(None, time.time()), False)
         wait_until(

@@ -28,7 +28,7 @@ from comeagain.proxy.store import (
     write_queue,
 )
 from comeagain.proxy.store import store as store_module
-from comeagain.proxy.store.database import DAY, PENDING_SECONDS, Row, Undo
+from comeagain.proxy.store.database import DAY, PENDING_SECONDS, RecordRow, Undo
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 from support.servers import redis_server
@@ -298,8 +298,8 @@ async def test_erasure_takes_every_copy_that_a_key_got_under_one_id(started, loc
 async def test_a_damaged_record_fails_no_list_and_can_be_erased(started, location):
     store = await started(location)
     odd = record("odd", age=1, conversation=structs.replace(Prompt.of("Hi"), temperature=True))
-    broken = structs.replace(Row.of(record("broken", age=2)), body=b"\xc1")
-    store.database.write([Row.of(record("good")), Row.of(odd), broken])
+    broken = structs.replace(RecordRow.of(record("broken", age=2)), body=b"\xc1")
+    store.database.write([RecordRow.of(record("good")), RecordRow.of(odd), broken])
     found = list(read(location, Query()))
     assert [(each.id, each.answer) for each in found] == [("good", SECRET), ("odd", SECRET), ("broken", None)]
     assert found[1].conversation == Prompt.of("Hi") and found[2].verdict.unchecked
@@ -338,7 +338,7 @@ async def test_a_second_answer_with_the_same_id_is_kept_beside_the_first(started
 @everywhere
 async def test_a_batch_that_is_written_twice_counts_once(started, location):
     database = (await started(location)).database
-    rows = [Row.of(each) for each in (record("a", age=1), record("a"), record("b"))]
+    rows = [RecordRow.of(each) for each in (record("a", age=1), record("a"), record("b"))]
     database.write(rows)
     database.write(rows)
     assert len(ids(location)) == 3
@@ -450,7 +450,7 @@ async def test_a_locked_file_holds_up_no_look_up_and_loses_no_verdict(started, t
 
 
 async def test_on_a_full_disk_verdicts_wait_up_to_a_bound_and_the_rest_are_counted(started, monkeypatch):
-    monkeypatch.setattr(write_queue, "MAX_QUEUE_BYTES", 2.5 * Row.of(record("a", text="x" * 9000)).size)
+    monkeypatch.setattr(write_queue, "MAX_QUEUE_BYTES", 2.5 * RecordRow.of(record("a", text="x" * 9000)).size)
     store = await started(":memory:", (errors := []).append)
     await store.query(store.database._select, "PRAGMA max_page_count = 1")
     for name in "abcd":
