@@ -44,7 +44,7 @@ _FUNCTION_WORDS: dict[str | None, frozenset[str]] = {language: frozenset(rest) f
 _FUNCTION_WORDS[None] = frozenset().union(*_FUNCTION_WORDS.values())
 _SPELLED = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
 sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"""
-NUMBER_WORDS = dict(zip(_SPELLED.split(), [*range(20), *range(20, 100, 10)], strict=True))
+NUMBER_WORDS: dict[str, int] = dict(zip(_SPELLED.split(), [*range(20), *range(20, 100, 10)], strict=True))
 """The value of each English number below 100 that is one word."""
 _LANGUAGE_SAMPLE = 1000
 _LEAST_SURE = 0.2
