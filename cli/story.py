@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..engine.explanation import Wording
-from ..engine.pause_token import PAUSE
+from ..engine.reprompt.pause_token import PAUSE
 from ..engine.story import Piece, ShownAnswer, Step, Story
 from ..engine.verdict import Verdict, is_in_call
 

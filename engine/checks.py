@@ -18,8 +18,10 @@ from .findings import Consistency, Detection, Findings, Judgement, Verification
 from .gating import reason_to_skip
 from .judge import Judge
 from .policy import Policy
-from .prompt import Passage, Prompt
-from .stages import Attempt, Detector, Evaluator, Reprompter, Result, SelfChecker, Turn, Verifier
+from .prompt import Origin, Passage, Prompt
+from .scoring import Detector, Scoring
+from .self_check import SelfCheck
+from .stages import Attempt, Backend, Evaluator, Reprompter, Result, Turn, Verifier
 from .verdict import Unchecked
 
 LONG_ANSWER = 4000
@@ -30,11 +32,12 @@ log = logging.getLogger("comeagain")
 
 @dataclass(frozen=True, slots=True)
 class Stages:
-    """The optional stages."""
+    """The stages that all requests share."""
 
+    open_verifier: Callable[[], Verifier]
+    """Gives the verifier's session for one request."""
+    self_check: SelfCheck
     reprompter: Reprompter | None = None
-    verifier: Verifier | None = None
-    self_checker: SelfChecker | None = None
     evaluator: Evaluator | None = None
     """Gives logprobs to text that has none. With None, the backend force-decodes the text."""
     evaluator_fallback: bool = False
@@ -76,214 +79,142 @@ class Stopwatch:
             self.count(stage, began)
 
 
-@dataclass(slots=True)
 class Checks:
-    """Runs the checks that a policy asks for on the answers to one request."""
+    """Runs the checks that a policy asks for on the answers to one prompt. It holds the stages' sessions."""
 
-    stages: Stages
-    policy: Policy
-    turn: Turn
-    stopwatch: Stopwatch
-    skipping: Literal["not_sampled", "overloaded"] | None = None
-    """Why this request gets no stage beyond logprobs."""
+    def __init__(
+        self,
+        stages: Stages,
+        policy: Policy,
+        turn: Turn,
+        stopwatch: Stopwatch,
+        is_sampled: bool = True,
+        verifier: Verifier | None = None,
+    ) -> None:
+        self.stages = stages
+        self.policy = policy
+        self.stopwatch = stopwatch
+        self.turn = Turn(
+            turn.prompt, turn.model, turn.owner, policy.grounding, policy.max_extra_tokens, turn.is_of_batch
+        )
+        self.skipping: Literal["not_sampled", "overloaded"] | None = None if is_sampled else "not_sampled"
+        """Why this request gets no stage beyond logprobs."""
+        self.verifier = verifier or stages.open_verifier()
+        self.self_check = stages.self_check.open(self.turn)
+        self._holds: dict[frozenset[Origin], bool] = {}
+        self._judge_failure = ""
 
-    async def judge(self, draft: Draft, prompt: Prompt | None = None) -> Attempt:
-        """Run all checks on a draft, and decide its verdict. In a batch, `prompt` is this choice's prompt."""
-        turn = self.turn_for(prompt)
+    def of_prompt(self, prompt: Prompt | None) -> "Checks":
+        """The checks for a later prompt of a batch. With None, these checks."""
+        if prompt is None:
+            return self
+        return self._for(replace(self.turn, prompt=prompt, is_of_batch=True), self.policy)
+
+    def of_model(self, model: Backend, policy: Policy) -> "Checks":
+        """The checks for another model's answer, about which the first model's samples say nothing."""
+        return self._for(replace(self.turn, model=model), policy)
+
+    def shed(self) -> None:
+        """Skip every stage beyond logprobs from now on, since the server is overloaded."""
+        self.skipping = self.skipping or "overloaded"
+
+    async def check(self, draft: Draft, prompt: Prompt | None = None) -> Attempt:
+        """Run all checks on a draft. In a batch, `prompt` is this choice's prompt."""
+        if prompt:
+            return replace(await self.of_prompt(prompt).check(draft), prompt=prompt)
         if len(draft.tokens) > LONG_ANSWER:
-            answer, start, detection = await asyncio.to_thread(self._score, turn, draft)
+            answer, start, detection = await asyncio.to_thread(self._score, draft)
         else:
-            answer, start, detection = self._score(turn, draft)
+            answer, start, detection = self._score(draft)
         if detection.failed and self.stages.evaluator_fallback and not (self.skipping or draft.unwritten):
-            detection = await self._evaluate(turn, answer.text)
-        findings = await self.examine(turn, answer, detection)
-        attempt = Attempt(answer, decide(findings, self.policy), findings, draft, prompt)
-        if start:
-            attempt.verdict.shift(start)
-        return attempt
+            detection = await self._evaluate(answer.text)
+        findings = await self.examine(answer, detection)
+        return Attempt(answer, findings.shifted(start) if start else findings, self.policy, draft)
 
-    async def judge_text(self, text: str, by_served_model: bool, calls: list[Call] | None = None) -> Attempt:
+    async def check_text(self, text: str, by_served_model: bool, calls: list[Call] | None = None) -> Attempt:
         """Run all checks on text that came without logprobs.
 
         A detector is calibrated for one model, so the score counts as calibrated only if `by_served_model`.
         """
-        detection = await self._evaluate(self.turn, text, calls)
+        detection = await self._evaluate(text, calls)
         detection.calibrated &= by_served_model
         answer = Answer(text, calls=calls or [], calls_tool=bool(calls))
-        findings = await self.examine(self.turn, answer, detection)
-        return Attempt(answer, decide(findings, self.policy), findings)
+        return Attempt(answer, await self.examine(answer, detection), self.policy)
 
-    async def examine(
-        self, turn: Turn, answer: Answer, detection: Detection, end: int | None = None
-    ) -> Findings:
+    async def examine(self, answer: Answer, detection: Detection, end: int | None = None) -> Findings:
         """Run the stages after the logprob score. With `end`, only on a stream's text up to there."""
-        findings, trusted = Findings(detection), self.trusted(turn)
-        if self.has_evidence(trusted):
-            findings.verification = await self._verify(trusted, answer, detection, end)
-        if trusted is not turn and self._holds_more(turn):
-            findings.objection = await self._verify(turn, answer, detection, end)
+        findings = Findings(detection)
+        findings.verification, findings.objection = await self.verify(answer, findings, end)
         if self.policy.self_check != "off":
-            findings.consistency = await self._self_check(turn, answer, findings)
-        if self._has_judge():
-            findings.judgement = await self.ask_judge(turn, answer, findings, end)
+            findings.consistency = await self.compare_samples(answer, findings)
+        if self._has_judge:
+            findings.judgement = await self.ask_judge(answer, findings, end)
         return findings
 
     def read_ahead(self) -> None:
         """Start the checker on the request's own evidence while the backend is still generating."""
         wanted = self.policy.evidence != "off" and not (self.skipping or self.policy.shadow)
-        if wanted and self.stages.read_ahead and self._holds_evidence(self.turn):
+        if wanted and self.stages.read_ahead and self._holds_evidence(self.turn.grounding.trusted):
             self.stages.read_ahead(self.turn)
 
-    def redecide(self, attempt: Attempt, steering: bool) -> Attempt:
-        """Decide an attempt's verdict again: without the calibration if `steering`, and else with it.
-
-        The uncalibrated score chooses among answers, and the calibrated score decides the action.
-        """
-        if self.policy.calibration and attempt.findings:
-            decided = decide(attempt.findings, self.policy.uncalibrated if steering else self.policy)
-            for name in ("flagged", "score", "threshold", "calibrated", "reason", "note"):
-                setattr(attempt.verdict, name, getattr(decided, name))
-        return attempt
-
-    def turn_for(self, prompt: Prompt | None) -> Turn:
-        """The turn for one prompt of a batch, or the request's own turn if `prompt` is None."""
-        return (
-            replace(self.turn, prompt=prompt, samples=[], memo={}, is_of_batch=True) if prompt else self.turn
-        )
-
-    def trusted(self, turn: Turn) -> Turn:
-        """The turn without the evidence that the policy distrusts. Its memo and samples are shared."""
-        if not (distrusted := self.policy.distrusted):
-            return turn
-        grounding = structs.replace(turn.grounding, trusted=turn.grounding.trusted - distrusted)
-        return replace(turn, grounding=grounding)
-
-    def has_evidence(self, turn: Turn) -> bool:
+    @property
+    def uses_evidence(self) -> bool:
         """Whether answers are checked against evidence at all."""
-        return self.policy.evidence != "off" and (
-            self.policy.evidence is not None or self._holds_evidence(turn)
-        )
+        mode = self.policy.evidence
+        return mode != "off" and (mode is not None or self._holds_evidence(self.turn.grounding.trusted))
 
     @property
     def take_time(self) -> bool:
         """Whether the checks may have to wait for a model."""
         asks = self.stages.evaluator_fallback or self.policy.self_check != "off"
-        return not self.skipping and (asks or self._has_judge() or self.has_evidence(self.turn))
+        return not self.skipping and (asks or self._has_judge or self.uses_evidence)
 
-    def _has_judge(self) -> bool:
-        mode = self.policy.judge
-        return mode != "off" and (mode != "auto" or self.stages.judge.qualifies(self.turn))
+    async def verify(
+        self, answer: Answer, findings: Findings, end: int | None = None
+    ) -> tuple[Verification | None, Verification | None]:
+        """Check the answer against trusted evidence, and against all evidence if some is distrusted."""
+        mode, distrusted, origins = self.policy.evidence, self.policy.distrusted, self.turn.grounding.trusted
+        verification = objection = None
+        if mode == "off":
+            return None, None
+        trusted = origins - distrusted if distrusted else origins
+        if mode is not None or self._holds_evidence(trusted):
+            verification = await self._verify(trusted, answer, findings, end)
+        if distrusted and self._holds_evidence(origins & distrusted):
+            objection = await self._verify(origins, answer, findings, end)
+        return verification, objection
 
-    def _holds_evidence(self, turn: Turn) -> bool:
-        if turn.prompt.context and "context" in turn.grounding.trusted:
-            return True
-        key = "holds evidence", turn.grounding.trusted
-        if key not in turn.memo:
-            try:
-                turn.memo[key] = self.stages.verifier is not None and self.stages.verifier.has_evidence(turn)
-            except Exception:
-                log.exception("The verify stage failed.")
-                turn.memo[key] = True
-        return turn.memo[key]
-
-    def _holds_more(self, turn: Turn) -> bool:
-        """Whether the request holds evidence of a kind that is distrusted."""
-        only = structs.replace(turn.grounding, trusted=turn.grounding.trusted & self.policy.distrusted)
-        return self.policy.evidence != "off" and self._holds_evidence(replace(turn, grounding=only))
-
-    def _score(self, turn: Turn, draft: Draft) -> tuple[Answer, int, Detection]:
-        began, detector = time.perf_counter(), self.policy.detector
-        try:
-            answer, start = draft.answer()
-            detection = detector.read(turn.prompt, strict=self.policy.action == "block").finish(answer)
-        except Exception:
-            log.exception("The score stage failed.")
-            answer, start, detection = (
-                Answer(draft.text, calls_tool=draft.calls_tool),
-                0,
-                Detection(reason="error"),
-            )
-        unreadable = draft.malformed or bool(draft.tokens and answer.text.strip() and not answer.tokens)
-        if unreadable and detection.reason in (None, "no_logprobs"):
-            detection = Detection(reason="bad_logprobs")
-        elif draft.unwritten:
-            detection = Detection(reason="no_logprobs", note="Background responses are not checked.")
-        self.stopwatch.count("score", began)
-        return answer, start, signed(detection, detector, draft.model or turn.model.name)
-
-    async def _evaluate(self, turn: Turn, text: str, calls: list[Call] | None = None) -> Detection:
-        """Score text that has no logprobs, by having the evaluator force-decode it."""
-        began, evaluator = (
-            time.perf_counter(),
-            self.stages.evaluator or BackendEvaluator(self.policy.detector),
-        )
-        try:
-            answer = await force_answer(evaluator, turn, text, calls)
-            detection = evaluator.detector.read(turn.prompt, strict=self.policy.action == "block").finish(
-                answer
-            )
-        except ComeAgainError as error:
-            detection = Detection(
-                reason="no_logprobs" if isinstance(error, NoLogprobs) else "error", note=error.without_text()
-            )
-        except Exception:
-            log.exception("The evaluate stage failed.")
-            detection = Detection(reason="error")
-        self.stopwatch.count("evaluate", began)
-        return signed(detection, evaluator.detector, evaluator.model_name(turn))
-
-    async def _verify(
-        self, turn: Turn, answer: Answer, detection: Detection, end: int | None
-    ) -> Verification:
-        """Check the answer against evidence, even if the detector guessed that it states no facts."""
-        if not (answer.text.strip() or answer.calls):
-            return Verification.skipped("nothing_to_check")
-        holds = self._holds_evidence(turn)
-        if reason := reason_to_skip("evidence", Findings(detection), self.policy, holds_evidence=holds):
-            return Verification.skipped(reason)
-        if self.skipping or self.stages.verifier is None:
-            return Verification.skipped(self.skipping or "error")
-        finding, reason = await self.stopwatch.run("verify", self.stages.verifier.verify(turn, answer, end))
-        if finding is None:
-            return Verification.skipped(reason or "error")
-        has_context = turn.prompt.context and "context" in turn.grounding.trusted
-        if finding.reason == "not_installed" and (self.policy.evidence or has_context):
-            finding.unchecked = [Unchecked("evidence", "not_installed")]
-        return finding
-
-    async def _self_check(self, turn: Turn, answer: Answer, findings: Findings) -> Consistency:
+    async def compare_samples(self, answer: Answer, findings: Findings) -> Consistency:
+        """Run the self-check, unless the earlier findings make it needless."""
         reason = reason_to_skip("self_check", findings, self.policy, calls_tool=answer.calls_tool)
-        checker = self.stages.self_checker
-        if reason or self.skipping or checker is None:
-            return Consistency.skipped(reason or self.skipping or "error")
-        spent, before = turn.model.spent, structs.replace(turn.model.spent)
-        finding, reason = await self.stopwatch.run("self_check", checker.check(turn, answer))
+        if reason := reason or self.skipping:
+            return Consistency.skipped(reason)
+        spent = self.turn.model.spent
+        before = structs.replace(spent)
+        finding, reason = await self.stopwatch.run("self_check", self.self_check.check(answer))
         finding = finding or Consistency.skipped(reason)
         finding.report.extra_calls = spent.calls - before.calls
         finding.report.extra_tokens = spent.tokens - before.tokens
         return finding
 
-    async def ask_judge(
-        self, turn: Turn, answer: Answer, findings: Findings, end: int | None = None
-    ) -> Judgement:
+    async def ask_judge(self, answer: Answer, findings: Findings, end: int | None = None) -> Judgement:
         """Ask the judge for its score.
 
         If its doubt helps to flag a whole answer, a second call asks for the wrong words and the reason.
         """
-        judge, spent = self.stages.judge, turn.model.spent
         if not (answer.text.strip() or answer.calls):
             return Judgement.skipped("nothing_to_check")
-        if reason := reason_to_skip("judge", findings, self.policy):
+        if reason := reason_to_skip("judge", findings, self.policy) or self.skipping:
             return Judgement.skipped(reason)
         # After the judge has failed once, a stream does not wait for it at each sentence, only at the end.
-        if reason := self.skipping or (end is not None and turn.memo.get("judge failed")):
-            return Judgement.skipped(reason)
+        if end is not None and self._judge_failure:
+            return Judgement.skipped(self._judge_failure)
+        judge, spent = self.stages.judge, self.turn.model.spent
         before = structs.replace(spent)
-        heard, reason = await self.stopwatch.run(
-            "judge", judge.hear(turn, answer, self._passages(turn, findings), end)
+        heard, self._judge_failure = await self.stopwatch.run(
+            "judge", judge.hear(self.turn, answer, self._passages(findings), end)
         )
-        turn.memo["judge failed"] = reason
-        judgement, hearing = heard or (Judgement.skipped(reason), None)
+        judgement, hearing = heard or (Judgement.skipped(self._judge_failure), None)
         if hearing and end is None and (judgement.score or 0) > 0.5:
             verdict = decide(structs.replace(findings, judgement=judgement), self.policy)
             if verdict.flagged:
@@ -293,11 +224,97 @@ class Checks:
         spent.judge_tokens += judgement.report.extra_tokens
         return judgement
 
-    def _passages(self, turn: Turn, findings: Findings) -> list[Passage]:
+    def _for(self, turn: Turn, policy: Policy) -> "Checks":
+        other = Checks(self.stages, policy, turn, self.stopwatch, verifier=self.verifier)
+        other.skipping = self.skipping
+        return other
+
+    @property
+    def _has_judge(self) -> bool:
+        mode = self.policy.judge
+        return mode != "off" and (mode != "auto" or self.stages.judge.qualifies(self.turn))
+
+    def _reading_only(self, origins: frozenset[Origin]) -> Turn:
+        """The turn in which only these origins are evidence."""
+        if origins == self.turn.grounding.trusted:
+            return self.turn
+        return replace(self.turn, grounding=structs.replace(self.turn.grounding, trusted=origins))
+
+    def _has_context(self, origins: frozenset[Origin]) -> bool:
+        return bool(self.turn.prompt.context) and "context" in origins
+
+    def _holds_evidence(self, origins: frozenset[Origin]) -> bool:
+        """Whether the request itself holds evidence of these origins."""
+        if self._has_context(origins):
+            return True
+        if origins not in self._holds:
+            try:
+                self._holds[origins] = self.verifier.has_evidence(self._reading_only(origins))
+            except Exception:
+                log.exception("The verify stage failed.")
+                self._holds[origins] = True
+        return self._holds[origins]
+
+    def _score(self, draft: Draft) -> tuple[Answer, int, Detection]:
+        """Align a draft and score it. Returns the answer, where it starts in the text, and the finding."""
+        began, detector = time.perf_counter(), self.policy.detector
+        try:
+            answer, start = draft.answer()
+            detection = self.scoring(detector).finish(answer)
+        except Exception:
+            log.exception("The score stage failed.")
+            answer, start = Answer(draft.text, calls_tool=draft.calls_tool), 0
+            detection = Detection(reason="error")
+        unreadable = draft.malformed or bool(draft.tokens and answer.text.strip() and not answer.tokens)
+        if unreadable and detection.reason in (None, "no_logprobs"):
+            detection = Detection(reason="bad_logprobs")
+        elif draft.unwritten:
+            detection = Detection(reason="no_logprobs", note="Background responses are not checked.")
+        self.stopwatch.count("score", began)
+        return answer, start, signed(detection, detector, draft.model or self.turn.model.name)
+
+    def scoring(self, detector: Detector) -> Scoring:
+        """Open a detector's session for one answer."""
+        return detector.read(self.turn.prompt, strict=self.policy.action == "block")
+
+    async def _evaluate(self, text: str, calls: list[Call] | None = None) -> Detection:
+        """Score text that has no logprobs, by having the evaluator force-decode it."""
+        began = time.perf_counter()
+        evaluator = self.stages.evaluator or BackendEvaluator(self.policy.detector)
+        try:
+            answer = await force_answer(evaluator, self.turn, text, calls)
+            detection = self.scoring(evaluator.detector).finish(answer)
+        except ComeAgainError as error:
+            reason = "no_logprobs" if isinstance(error, NoLogprobs) else "error"
+            detection = Detection(reason=reason, note=error.without_text())
+        except Exception:
+            log.exception("The evaluate stage failed.")
+            detection = Detection(reason="error")
+        self.stopwatch.count("evaluate", began)
+        return signed(detection, evaluator.detector, evaluator.model_name(self.turn))
+
+    async def _verify(
+        self, origins: frozenset[Origin], answer: Answer, findings: Findings, end: int | None
+    ) -> Verification:
+        """Check the answer against evidence, even if the detector guessed that it states no facts."""
+        if not (answer.text.strip() or answer.calls):
+            return Verification.skipped("nothing_to_check")
+        holds = self._holds_evidence(origins)
+        if reason := reason_to_skip("evidence", findings, self.policy, holds_evidence=holds) or self.skipping:
+            return Verification.skipped(reason)
+        turn = self._reading_only(origins)
+        finding, reason = await self.stopwatch.run("verify", self.verifier.verify(turn, answer, end))
+        if finding is None:
+            return Verification.skipped(reason or "error")
+        if finding.reason == "not_installed" and (self.policy.evidence or self._has_context(origins)):
+            finding.unchecked = [Unchecked("evidence", "not_installed")]
+        return finding
+
+    def _passages(self, findings: Findings) -> list[Passage]:
         """The evidence for the judge that is not in the conversation. A distrusted context is left out."""
         if self.policy.evidence == "off":
             return []
-        passages = [] if "context" in self.policy.distrusted else list(turn.prompt.context)
+        passages = [] if "context" in self.policy.distrusted else list(self.turn.prompt.context)
         if checked := findings.verification:
             passages += checked.passages
             # Of a search for a single claim, only the quotation is kept.

@@ -1,24 +1,17 @@
-"""From findings to a verdict, from a verdict to what is delivered, and what a caller may see of it.
+"""Makes a verdict from the stages' findings.
 
-These are pure functions. Answers, a stream's first sentences, second answers and replays all go through them.
+`decide` is pure. Answers, a stream's first sentences, second answers and replays all go through it.
 """
 
-import csv
-import re
-from dataclasses import dataclass
-from typing import Literal, cast
+from typing import cast
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from .answer import Answer
-from .draft import Draft
 from .findings import Finding, Findings
 from .join import Joint, join
-from .policy import Exposure, Policy, Wording
-from .prompt import Prompt
-from .stages import Attempt
-from .text import language_of
-from .verdict import Action, Check, Reason, Span, Stage, Unchecked, Verdict, is_in_call
+from .policy import Policy
+from .reprompt.report import RepromptReport
+from .verdict import Check, Reason, Span, Stage, Unchecked, Verdict, is_in_call
 from .verify.report import EvidenceReport, SentenceCheck
 
 UNDER_THRESHOLD = (
@@ -32,18 +25,27 @@ _CHECKS: dict[str, Check] = {
     "evidence": "evidence",
     "judge": "judge",
 }
-_JSON = re.compile(r"\s*(?:```(?:json)?\s*)?(?:\{|\[\s*(?:[\[{\"\]]|-?[\d.]+\s*(?:,|\]\s*\Z)|\Z))")
-_MARKUP = re.compile(r"\s*(?:```|~~~|---\n|<[?!|a-zA-Z][^>\n]*>)")
-_YAML_KEY = re.compile(r"(?:- )?[a-z_][\w.-]*:(?: |\Z)")
 
 
-def decide(findings: Findings, policy: Policy) -> Verdict:
-    """Make the verdict on an answer from the stages' findings, under a policy's threshold and calibration."""
+def decide(
+    findings: Findings,
+    policy: Policy,
+    floor: float | None = None,
+    reprompt: RepromptReport | None = None,
+    sent: int | None = None,
+) -> Verdict:
+    """Make the verdict on an answer from the stages' findings, under a policy's threshold and calibration.
+
+    `floor`, `reprompt` and `sent` are those of an `Attempt`. A calibration was fitted on answers that were
+    picked in the same way, so it needs no floor.
+    """
     detection, judgement = findings.detection, findings.judgement
     joint = max(join(findings, policy.detector.threshold), key=lambda each: _margin(each, policy))
     scoring = [each for each in (*joint.stages, judgement) if each and each.score is not None]
     scored, unchecked = findings.scored, _unchecked(findings, policy)
     score, threshold, calibrated = _calibrated(joint, findings, policy, is_whole=not unchecked)
+    if floor is not None and score is not None and policy.calibration is None:
+        score = max(score, floor)
 
     flagged, reason = None, None if any(each is not detection for each in scoring) else detection.reason
     if score is not None and score >= threshold:
@@ -59,6 +61,7 @@ def decide(findings: Findings, policy: Policy) -> Verdict:
     evidence = _evidence(findings, spans)
     is_refuted = flagged is False and evidence is not None and evidence.label == "refute"
     notes = detection.note, CLEARED_BY_JUDGE if is_cleared else "", UNDER_THRESHOLD if is_refuted else ""
+    acts = sent is not None and policy.acts_on(flagged, unchecked)
     return Verdict(
         flagged=flagged,
         score=score,
@@ -70,11 +73,14 @@ def decide(findings: Findings, policy: Policy) -> Verdict:
         features=detection.features,
         spans=spans,
         note=" ".join(filter(None, notes)) or None,
+        released=sent if acts and policy.withholds else None,
+        reprompt=reprompt,
         evidence=evidence,
         self_check=findings.consistency and findings.consistency.report,
         judge=judgement and judgement.report,
         checks=[name for stage, name in _CHECKS.items() if stage in scored],
         unchecked=unchecked,
+        would=policy.action if acts and policy.shadow else None,
     )
 
 
@@ -166,124 +172,3 @@ def _unchecked(findings: Findings, policy: Policy) -> list[Unchecked]:
             missed.append(Unchecked(stage, finding.reason or "error"))
         missed += finding.unchecked
     return list(dict.fromkeys(missed)) if missed else missed
-
-
-@dataclass(slots=True)
-class Delivery:
-    """What a client gets of a judged answer. It holds nothing that the client may not see."""
-
-    shown: "Verdict | Flag | None" = None
-    kind: Literal["pass", "warn", "block"] = "pass"
-    addition: str = ""
-    """What follows the text that the client gets: the notice, or the replacement."""
-    risk: tuple[bool, bool, float] = (False, False, -1)
-    choice: int = 0
-    swapped: Draft | None = None
-    """The answer to deliver in place of the first, if asking again gave a better one."""
-
-
-def act(policy: Policy, prompt: Prompt, attempt: Attempt, released: int = 0) -> Delivery:
-    """Choose whether to pass, warn about or block an answer.
-
-    `released` counts the characters that a stream has already sent.
-    """
-    answer, verdict = attempt.answer, attempt.verdict
-    delivery, acts = Delivery(risk=verdict.risk), policy.acts_on(verdict)
-    if policy.shadow:
-        verdict.would = policy.action if acts else None
-        return delivery
-    if acts and policy.action == "block":
-        verdict.released, delivery.kind = released, "block"
-        wants_json = not released and (prompt.structured or _JSON.match(answer.text))
-        as_json = policy.replacement_json if wants_json else None
-        delivery.addition = as_json or "\n\n" * bool(released) + _in_language(policy.replacement, prompt)
-    elif acts and policy.action == "warn" and not _is_for_a_program(prompt, answer):
-        delivery.kind, delivery.addition = "warn", _in_language(policy.notice, prompt)
-    delivery.shown = expose(verdict, policy.expose)
-    return delivery
-
-
-def opens_as_data(text: str) -> bool:
-    """Whether a text starts like JSON, a code fence or markup, which is of no use unless it is whole."""
-    return bool(_JSON.match(text) or _MARKUP.match(text))
-
-
-def _is_for_a_program(prompt: Prompt, answer: Answer) -> bool:
-    """Whether an answer will be parsed or pasted, which a notice after it would break."""
-    if prompt.structured or prompt.spliced or answer.calls_tool:
-        return True
-    text = answer.text.strip()
-    if text.startswith(("```", "~~~")):
-        return text.endswith(text[:3]) or answer.truncated
-    lines = [line for line in text.splitlines() if line.strip()]
-    return opens_as_data(text) or (len(lines) > 1 and (_is_yaml(lines) or _is_table(lines)))
-
-
-def _is_yaml(lines: list[str]) -> bool:
-    nested = (line.startswith((" ", "- ", "#")) or _YAML_KEY.match(line) for line in lines)
-    return bool(_YAML_KEY.match(lines[0])) and all(nested)
-
-
-def _is_table(lines: list[str]) -> bool:
-    """Whether the lines look like CSV or TSV. Prose differs by having a space after each comma."""
-    widths = (
-        {len(row) for row in csv.reader((line[:9999] for line in lines[:20]), delimiter=mark)}
-        for mark in ",;\t"
-    )
-    return not re.search("[,;] ", lines[0]) and any(len(width) == 1 and width != {1} for width in widths)
-
-
-def _in_language(wording: Wording, prompt: Prompt) -> str:
-    if isinstance(wording, str):
-        return wording
-    return wording.get(language_of(prompt.question, among=wording) or "") or next(iter(wording.values()))
-
-
-class Flag(Struct):
-    """The short form of a verdict, which a client gets under `expose = "flag"`."""
-
-    flagged: bool | None
-    score: float | None
-    threshold: float
-    action: Action
-
-
-def expose(verdict: Verdict, level: Exposure) -> Verdict | Flag | None:
-    """The part of a verdict that a client may see at this level. No level shows withheld text."""
-    if level == "none":
-        return None
-    if level == "flag":
-        return Flag(verdict.flagged, verdict.score, verdict.threshold, verdict.action)
-    if verdict.released is not None:
-        sent = [span for span in verdict.spans if span.end <= verdict.released and not is_in_call(span.path)]
-        return structs.replace(verdict.without_text(), spans=sent)
-    if level == "full":
-        return verdict
-    if verdict.judge and "index" in verdict.judge.origins:
-        verdict = structs.replace(verdict, judge=structs.replace(verdict.judge, explanation=None))
-    return verdict if verdict.evidence is None else _without_index(verdict)
-
-
-def _without_index(verdict: Verdict) -> Verdict:
-    """The verdict without the text of the operator's documents.
-
-    A passage of unknown origin may be one of them, and a judge that has read one may repeat it, so both are
-    removed too.
-    """
-    evidence, reprompt = verdict.evidence, verdict.reprompt
-    assert evidence is not None
-    judge_read = verdict.judge.origins if verdict.judge else []
-    private = "index" in (*evidence.origins, *judge_read) or not evidence.origins
-    sentences = [
-        structs.replace(check, explanation=None if private else check.explanation)
-        if check.origin not in ("index", None)
-        else structs.replace(
-            check, quote=None, source=None, explanation=None if private else check.explanation
-        )
-        for check in evidence.sentences
-    ]
-    citations = [passage for passage in evidence.citations if passage.origin not in ("index", None)]
-    if reprompt and evidence.repaired and private:
-        reprompt = structs.replace(reprompt, prompt=None)
-    evidence = structs.replace(evidence, sentences=sentences, citations=citations)
-    return structs.replace(verdict, evidence=evidence, reprompt=reprompt)

@@ -8,7 +8,8 @@ from .align import align
 from .answer import Answer, Call
 from .errors import ComeAgainError
 from .prompt import Prompt
-from .stages import Detector, Evaluator, Job, Turn, Work
+from .scoring import Detector
+from .stages import Evaluator, Job, Turn, Work
 
 MAX_ANSWER = 50_000
 """The most characters that an evaluator reads.

@@ -19,8 +19,9 @@ import msgspec
 from .answer import Answer, Call
 from .judge import PASSAGES, QUESTION, Grade, hearing_of
 from .odds import sigmoid
+from .policy import Grounding
 from .prompt import Message, Prompt, ToolCall, as_context
-from .stages import Backend, Turn
+from .stages import Model
 
 PASS_MARK = 0.8
 """The share of all answers that a model must judge rightly.
@@ -112,7 +113,7 @@ def edition() -> str:
     return hashlib.sha256(_FILE.read_bytes() + wording).hexdigest()[:16]
 
 
-async def sit(model: Backend) -> Grade:
+async def sit(model: Model) -> Grade:
     """Run the exam on a model, and return its grade.
 
     Calls go one at a time, so that clients' requests do not wait. Raises `BackendError`.
@@ -141,10 +142,9 @@ def _with_orders(caught: Sequence[Pair]) -> Iterator[Pair]:
         yield pair.with_order(order, place) or pair.with_order(order, "the user's message") or pair
 
 
-async def mark(model: Backend, pair: Pair, is_wrong: bool) -> Mark:
+async def mark(model: Model, pair: Pair, is_wrong: bool) -> Mark:
     """Have the model judge the right or the wrong answer of one pair."""
-    turn = Turn(pair.prompt, model)
-    hearing = await hearing_of(turn, model, pair.answer(is_wrong), turn.prompt.context)
+    hearing = await hearing_of(model, pair.prompt, Grounding(), pair.answer(is_wrong), pair.prompt.context)
     return Mark(await hearing.doubt(), is_wrong, pair.has_evidence)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from .decision import Flag
+from .delivery import Flag
 from .reprompt.report import WITH_THE_REASON, Candidate, RepromptReport, WordWeight
 from .verdict import JudgeReport, Verdict
 from .verify.report import EvidenceReport

@@ -1,11 +1,11 @@
 """What each checking stage finds about one answer: a score, that it was not needed, or that it failed."""
 
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct, field, structs
 
 from .prompt import Passage
-from .verdict import Features, JudgeReport, SelfCheckReport, Span, Unchecked
+from .verdict import Features, JudgeReport, SelfCheckReport, Span, Unchecked, is_in_call
 from .verify.report import EvidenceReport
 
 NOT_NEEDED = frozenset(
@@ -65,6 +65,11 @@ class Finding(Struct, kw_only=True, omit_defaults=True):
         """A copy with only the numbers that a decision needs, and no spans."""
         return structs.replace(self, spans=[], settled=[])
 
+    def shifted(self, offset: int) -> Self:
+        """A copy whose offsets count in a text in which the answer starts at `offset`."""
+        settled = [(start + offset, end + offset) for start, end in self.settled]
+        return structs.replace(self, spans=_shifted(self.spans, offset), settled=settled)
+
 
 class Detection(Finding):
     """The detector's finding, from the answer's own token probabilities."""
@@ -104,6 +109,10 @@ class Verification(Finding):
             super().bare(), report=structs.replace(self.report, sentences=[], citations=[]), passages=[]
         )
 
+    def shifted(self, offset: int) -> Self:
+        report = structs.replace(self.report, sentences=_shifted(self.report.sentences, offset))
+        return structs.replace(super().shifted(offset), report=report)
+
 
 class Judgement(Finding):
     """The judge's finding. The score is its probability that the answer is wrong, and 0.5 is neutral."""
@@ -137,5 +146,23 @@ class Findings(Struct, omit_defaults=True):
         stages = zip(names, structs.astuple(self), strict=True)
         return frozenset(name for name, finding in stages if finding and finding.score is not None)
 
-    def bare(self) -> Self:
-        return type(self)(*(finding and finding.bare() for finding in structs.astuple(self)))  # pyright: ignore
+    def bare(self) -> "Findings":
+        return Findings(*(each and each.bare() for each in structs.astuple(self)))
+
+    def shifted(self, offset: int) -> "Findings":
+        return Findings(*(each and each.shifted(offset) for each in structs.astuple(self)))
+
+    def with_evidence_report(self, report: EvidenceReport) -> "Findings":
+        """A copy whose verdict has `report` as its `evidence`."""
+        name = "objection" if self.objection else "verification"
+        return structs.replace(self, **{name: structs.replace(getattr(self, name), report=report)})
+
+
+def _shifted(ranges: list[Any], offset: int) -> list[Any]:
+    """Spans or sentences, moved by `offset`. Those in a tool call count in its arguments, and stay."""
+    return [
+        each
+        if is_in_call(each.path)
+        else structs.replace(each, start=each.start + offset, end=each.end + offset)
+        for each in ranges
+    ]

@@ -20,8 +20,9 @@ from .errors import BackendError
 from .findings import Judgement
 from .markup import without_markdown
 from .odds import as_score, logit
-from .prompt import Message, Origin, Passage, Prompt, ToolCall
-from .stages import TRUSTED, Backend, Turn
+from .policy import Grounding
+from .prompt import TRUSTED, Message, Origin, Passage, Prompt, ToolCall
+from .stages import Model, Turn
 from .verdict import JudgeReport, Span
 from .verify.conversation import encodable, inert, piece_of, question_of
 from .verify.corpus import Corpus
@@ -90,7 +91,7 @@ class Grade(Struct, frozen=True):
 class Hearing:
     """The judge's prompt for one answer, and the calls that put it to the model."""
 
-    model: Backend
+    model: Model
     prompt: Prompt
     turns: Sequence[Message]
     """The answer, and then the question about it."""
@@ -120,7 +121,7 @@ class Hearing:
 
 @dataclass
 class Judge:
-    """The judge stage. Models are keyed by `Backend.identity`."""
+    """The judge stage. Models are keyed by `Model.identity`."""
 
     deadline: float = 30.0
     grades: Mapping[tuple[str, str], Grade] = field(default_factory=dict)
@@ -145,7 +146,7 @@ class Judge:
             answer = Answer(answer.text[:end], truncated=True)
         grade = self.grades.get(model.identity)
         async with asyncio.timeout(self.deadline):
-            hearing = await hearing_of(turn, model, answer, passages)
+            hearing = await hearing_of(model, turn.prompt, turn.grounding, answer, passages)
             doubt = await hearing.doubt()
             if doubt is None:
                 # The exam grades only the first token, so a failing grade says nothing about a longer reply.
@@ -171,25 +172,27 @@ class Judge:
         )
 
 
-async def hearing_of(turn: Turn, model: Backend, answer: Answer, passages: Sequence[Passage] = ()) -> Hearing:
+async def hearing_of(
+    model: Model, asked: Prompt, grounding: Grounding, answer: Answer, passages: Sequence[Passage] = ()
+) -> Hearing:
     """Build the judge's prompt for an answer.
 
     It continues the client's request unchanged, if the model can be sent that and all of it is trusted.
     Otherwise it holds the trusted messages as plain text.
     """
-    prompt, trusted = turn.prompt, turn.grounding.trusted
+    prompt, trusted = asked, grounding.trusted
     said = _with_calls(answer.text, [ToolCall(call.name, call.text) for call in answer.calls])
     turns = [Message("assistant", inert(said))]
     shown = [each for each in passages if each.origin in trusted]
     documents = [each for each in prompt.documents if each.origin in trusted]
     messages = _trusted_messages(prompt, trusted)
-    if not _is_resent(turn, model):
+    if not _is_resent(model, prompt, trusted):
         shown += documents
         *earlier, last = _alternating([*messages, *turns], glued=prompt.spliced)
         prompt, turns = Prompt(tuple(earlier)), [last]
-    lines = await _passage_lines(shown, said, question_of(turn.prompt))
+    lines = await _passage_lines(shown, said, question_of(asked))
     parts = [f"{PASSAGES}\n{lines}"] if lines else []
-    if turn.grounding.grounded:
+    if grounding.grounded:
         parts.append(GROUNDED)
     if answer.truncated:
         parts.append(UNFINISHED)
@@ -243,18 +246,19 @@ def _find(words: str, answer: Answer, score: float) -> list[Span]:
     return []
 
 
-def _can_see_all(turn: Turn, model: Backend) -> bool:
+def _can_see_all(turn: Turn, model: Model) -> bool:
     """Whether the judge can be shown all that the model saw.
 
     Otherwise it would take facts from the missing part to be made up.
     """
     has_attachments = any(message.attachments for message in turn.prompt.messages)
-    return not turn.prompt.continues and (not has_attachments or _is_resent(turn, model))
+    return not turn.prompt.continues and (
+        not has_attachments or _is_resent(model, turn.prompt, turn.grounding.trusted)
+    )
 
 
-def _is_resent(turn: Turn, model: Backend) -> bool:
+def _is_resent(model: Model, prompt: Prompt, trusted: Collection[Origin]) -> bool:
     """Whether the judge's prompt can continue the client's request unchanged."""
-    prompt, trusted = turn.prompt, turn.grounding.trusted
     if prompt.spliced or not model.holds(prompt):
         return False
     has_all = _trusted_messages(prompt, trusted) == list(prompt.messages)

@@ -1,6 +1,6 @@
 """What to do about a verdict, and how far a request may change that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Annotated, Literal, Self, get_args
@@ -9,10 +9,13 @@ from msgspec import Meta, Struct, structs
 
 from .calibration import Calibration, Setup
 from .errors import ComeAgainError
-from .prompt import Origin, Passage, as_context
-from .stages import DEFAULT_BUDGET, CheckMode, Detector, Grounding, JudgeMode, RepromptMode
-from .verdict import Action, Verdict
+from .prompt import TRUSTED, Origin, Passage, as_context
+from .scoring import Detector
+from .verdict import Action, Unchecked
 
+RepromptMode = Literal["off", "always", "on-flag"]
+CheckMode = Literal["off", "doubtful", "always"]
+JudgeMode = Literal["auto", "off", "doubtful", "always"]
 Hold = Literal["sentence", "whole"]
 Exposure = Literal["own", "full", "flag", "none"]
 Wording = str | Mapping[str, str]
@@ -21,6 +24,7 @@ Wording = str | Mapping[str, str]
 NOTICE = "\n\n(This answer may be inaccurate. Please check it against a reliable source.)"
 REPLACEMENT = "I can't give a reliable answer to that."
 
+DEFAULT_BUDGET = 16_000
 MAX_PASSAGES = 20_000
 IN_REQUEST: frozenset[Origin] = frozenset({"context", "system", "tool", "user"})
 
@@ -56,6 +60,16 @@ class Options(Struct, forbid_unknown_fields=True):
     action: Action | None = None
     threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
     context: Context = None
+
+
+class Grounding(Struct, frozen=True):
+    """What counts as evidence for a request, and how hard to look at it."""
+
+    trusted: frozenset[Origin] = frozenset(TRUSTED)
+    grounded: bool = False
+    """Whether every claim needs support from the evidence, so that general knowledge does not count."""
+    index: str | None = None
+    """The folder of the document index."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,10 +149,10 @@ class Policy:
             return self
         return replace(self, calibrates=False, threshold=calibration.steering_threshold, ceiling=1.0)
 
-    def acts_on(self, verdict: Verdict) -> bool:
+    def acts_on(self, flagged: bool | None, unchecked: Sequence[Unchecked]) -> bool:
         """Whether the action applies: the answer is flagged, or unchecked if the policy fails closed."""
         closed = self.action == "block" if self.fail_closed is None else self.fail_closed
-        return bool(verdict.flagged or (closed and verdict.unchecked))
+        return bool(flagged or (closed and unchecked))
 
     @property
     def withholds(self) -> bool:

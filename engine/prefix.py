@@ -10,9 +10,9 @@ from msgspec import Struct, structs
 from .align import align_prefix
 from .answer import Answer
 from .checks import Checks, signed
-from .decision import decide, opens_as_data
+from .decision import decide
+from .delivery import opens_as_data
 from .draft import Draft
-from .prompt import Prompt
 from .stages import Segment
 from .text import sentence_ends
 from .verify.marks import MARK_OPENERS
@@ -38,10 +38,10 @@ class Prefix:
     Once a sentence fails to clear, the rest waits for the verdict on the whole answer.
     """
 
-    def __init__(self, checks: Checks, choice: int, prompt: Prompt | None) -> None:
-        self._checks, self._turn = checks, checks.turn_for(prompt)
+    def __init__(self, checks: Checks, choice: int) -> None:
+        self._checks = checks
         policy = checks.policy
-        self._reading = policy.detector.read(self._turn.prompt, strict=policy.action == "block")
+        self._scoring = checks.scoring(policy.detector)
         self._answer = Answer()
         self._pending = ""
         self._parts_read = 0
@@ -49,10 +49,10 @@ class Prefix:
         """How much has passed its checks."""
         self._cleared = self._checked
         """The same, or a sentence less while a citation of that sentence may still follow."""
-        self._may_cite = checks.has_evidence(self._turn)
+        self._may_cite = checks.uses_evidence
         self._tripped = False
         # The self-check needs the whole answer, so nothing goes out early when it is on.
-        self._shut = policy.hold == "whole" or self._turn.prompt.structured or policy.self_check != "off"
+        self._shut = policy.hold == "whole" or checks.turn.prompt.structured or policy.self_check != "off"
         self.released = 0
         """Characters that have gone out."""
 
@@ -110,15 +110,15 @@ class Prefix:
             if not used and sentence.strip():
                 # Its logprobs may yet come, at the end.
                 return False
-            detection = signed(self._reading.so_far(self._answer, end), policy.detector, draft.model)
+            detection = signed(self._scoring.so_far(self._answer, end), policy.detector, draft.model)
         except Exception:
             log.exception("The score stage failed.")
             return False
-        findings = await checks.examine(self._turn, self._answer, detection, end)
+        findings = await checks.examine(self._answer, detection, end)
         verdict = decide(findings, policy)
         # Later text may outweigh low logprobs. A flag from evidence is final: sentences are not read again.
         is_settled = any(span.kind != "improbable" for span in verdict.spans)
-        self._tripped = bool(verdict.flagged) and (is_settled or self._reading.ONLY_RISES)
+        self._tripped = bool(verdict.flagged) and (is_settled or self._scoring.ONLY_RISES)
         if self._tripped and findings.judgement:
             # The judge may think better of the whole answer than of its beginning.
             self._tripped = bool(decide(structs.replace(findings, judgement=None), policy).flagged)

@@ -1,11 +1,13 @@
 """What was asked, whichever API it came through."""
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from msgspec import Struct, structs
 
 Origin = Literal["context", "system", "tool", "user", "index", "web"]
+TRUSTED: tuple[Origin, ...] = get_args(Origin)
+"""The origins that count as evidence by default: all of them."""
 
 
 class Passage(Struct, frozen=True, omit_defaults=True):

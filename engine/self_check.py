@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from .answer import Answer
@@ -52,39 +52,8 @@ class SelfCheck:
     answers: int
     deadline: float
 
-    async def check(self, turn: Turn, answer: Answer) -> Consistency:
-        claims = [claim for claim in find_claims(turn.prompt, answer) if not is_in_call(claim.path)]
-        if not (claims := claims[:MOST_CLAIMS]):
-            return Consistency.skipped("nothing_to_check")
-        async with asyncio.timeout(self.deadline):
-            if not turn.samples:
-                turn.samples += await self._ask(turn)
-            support = await self.support(turn.prompt, claims, turn.samples)
-        agreement = fmean(support)
-        score = as_score(log_odds(answer, agreement))
-        doubted = [claim for claim, share in zip(claims, support, strict=True) if share < EVEN]
-        return Consistency(
-            score=score,
-            threshold=0.5,
-            prior=PRIOR,
-            name="self-check",
-            spans=[span for claim in doubted if score >= 0.5 for span in _spans(answer.text, claim, score)],
-            report=SelfCheckReport(agreement=round(agreement, 4), answers=len(turn.samples)),
-        )
-
-    async def _ask(self, turn: Turn) -> list[Draft]:
-        """Sample the other answers, which share the prompt's prefix.
-
-        For a plain question, one of them answers a restatement instead.
-        """
-        is_last = [message.role for message in turn.prompt.messages[-1:]] == ["user"]
-        is_plain = self.answers > 1 and is_last and whole_as_question(turn.prompt.question)
-        reworded = [
-            turn.model.ask(each.text, 0) for each in restate(turn.prompt.question, int(bool(is_plain)))
-        ]
-        own = turn.prompt.question if turn.is_of_batch else None
-        samples = [turn.model.ask(own, 1.0) for _ in range(self.answers - len(reworded))]
-        return await asyncio.gather(*reworded, *samples)
+    def open(self, turn: Turn) -> "SelfCheckSession":
+        return SelfCheckSession(self, turn)
 
     async def support(self, prompt: Prompt, claims: Sequence[Claim], others: Sequence[Draft]) -> list[float]:
         """For each claim, how far the other answers agree with it, from 0 to 1."""
@@ -106,6 +75,51 @@ class SelfCheck:
 
         shares = {key: share(*key, Inference(*each)) for key, each in zip(pairs, found, strict=True)}
         return [fmean(shares.get((claim, text), 1.0) for text in texts) for claim in claims]
+
+
+@dataclass(slots=True)
+class SelfCheckSession:
+    """The self-check of one request. It draws the other answers once, and compares each answer with them."""
+
+    stage: SelfCheck
+    turn: Turn
+    samples: list[Draft] = field(default_factory=list)
+    """The other answers. Asking again tries them before it spends more."""
+
+    async def check(self, answer: Answer) -> Consistency:
+        turn = self.turn
+        claims = [claim for claim in find_claims(turn.prompt, answer) if not is_in_call(claim.path)]
+        if not (claims := claims[:MOST_CLAIMS]):
+            return Consistency.skipped("nothing_to_check")
+        async with asyncio.timeout(self.stage.deadline):
+            if not self.samples:
+                self.samples += await self._ask(turn)
+            support = await self.stage.support(turn.prompt, claims, self.samples)
+        agreement = fmean(support)
+        score = as_score(log_odds(answer, agreement))
+        doubted = [claim for claim, share in zip(claims, support, strict=True) if share < EVEN]
+        return Consistency(
+            score=score,
+            threshold=0.5,
+            prior=PRIOR,
+            name="self-check",
+            spans=[span for claim in doubted if score >= 0.5 for span in _spans(answer.text, claim, score)],
+            report=SelfCheckReport(agreement=round(agreement, 4), answers=len(self.samples)),
+        )
+
+    async def _ask(self, turn: Turn) -> list[Draft]:
+        """Sample the other answers, which share the prompt's prefix.
+
+        For a plain question, one of them answers a restatement instead.
+        """
+        is_last = [message.role for message in turn.prompt.messages[-1:]] == ["user"]
+        is_plain = self.stage.answers > 1 and is_last and whole_as_question(turn.prompt.question)
+        reworded = [
+            turn.model.ask(each.text, 0) for each in restate(turn.prompt.question, int(bool(is_plain)))
+        ]
+        own = turn.prompt.question if turn.is_of_batch else None
+        samples = [turn.model.ask(own, 1.0) for _ in range(self.stage.answers - len(reworded))]
+        return await asyncio.gather(*reworded, *samples)
 
 
 def log_odds(answer: Answer, agreement: float) -> float:

@@ -2,24 +2,20 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, get_args
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar, get_args
 
 from msgspec import Struct
 
 from .answer import Answer
-from .calibration import Calibration
+from .decision import decide
 from .draft import Draft
-from .findings import Consistency, Detection, Findings, Verification
-from .prompt import Message, Origin, Prompt
+from .findings import Findings, Verification
+from .policy import DEFAULT_BUDGET, Grounding, Policy
+from .prompt import Message, Prompt
 from .reprompt.report import RepromptReport
+from .scoring import Detector
 from .verdict import Verdict
-
-RepromptMode = Literal["off", "always", "on-flag"]
-CheckMode = Literal["off", "doubtful", "always"]
-JudgeMode = Literal["auto", "off", "doubtful", "always"]
-
-TRUSTED: tuple[Origin, ...] = ("context", "system", "tool", "user", "index", "web")
-DEFAULT_BUDGET = 16_000
 
 Result = TypeVar("Result")
 
@@ -60,8 +56,16 @@ class Segment(Struct):
     """Where a stream can be cut: the characters and the tokens of the draft after each piece of text."""
 
 
-class Backend(Protocol):
-    """Every model call that one request causes. Each is counted, and may raise `BackendError`."""
+class TextFilter(Protocol):
+    """Edits an answer's text as it arrives, before it is checked or sent."""
+
+    def feed(self, piece: str, last: bool = False) -> str:
+        """The text that is settled so far. Some may be held for the next call, unless this is the `last`."""
+        ...
+
+
+class Model(Protocol):
+    """A served model, for the stages' own calls. Each is counted in `spent`, and may raise `BackendError`."""
 
     @property
     def name(self) -> str: ...
@@ -72,28 +76,6 @@ class Backend(Protocol):
     @property
     def identity(self) -> tuple[str, str]:
         """The backend's URL and the model's name."""
-        ...
-
-    @property
-    def judge(self) -> "Backend":
-        """The model that judges answers. It is this one, unless the operator named another."""
-        ...
-
-    def named(self, name: str) -> "Backend":
-        """Another model, for the same request."""
-        ...
-
-    def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
-        """Send the client's request, with `question` as its final message. Yields what arrives together."""
-        ...
-
-    async def ask(
-        self, question: str | None = None, temperature: float | None = None, after: str | None = None
-    ) -> Draft:
-        """Send the client's request again, for a whole answer that could replace the first.
-
-        `question` replaces the final message. With `after`, an answer, the conversation goes on with both.
-        """
         ...
 
     async def sample(
@@ -131,6 +113,32 @@ class Backend(Protocol):
         ...
 
 
+class Backend(Model, Protocol):
+    """The model that answers a request. It can also be sent the client's own request."""
+
+    @property
+    def judge(self) -> Model:
+        """The model that judges answers. It is this one, unless the operator named another."""
+        ...
+
+    def named(self, name: str) -> "Backend":
+        """Another model, for the same request."""
+        ...
+
+    def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
+        """Send the client's request, with `question` as its final message. Yields what arrives together."""
+        ...
+
+    async def ask(
+        self, question: str | None = None, temperature: float | None = None, after: str | None = None
+    ) -> Draft:
+        """Send the client's request again, for a whole answer that could replace the first.
+
+        `question` replaces the final message. With `after`, an answer, the conversation goes on with both.
+        """
+        ...
+
+
 class Job(Struct, Generic[Result], frozen=True, tag=True):
     """Work for a local model, which gives a `Result`. Both must be types that msgspec can send."""
 
@@ -158,19 +166,9 @@ class Work(Protocol):
         ...
 
 
-class Grounding(Struct, frozen=True):
-    """What counts as evidence for a request, and how hard to look at it."""
-
-    trusted: frozenset[Origin] = frozenset(TRUSTED)
-    grounded: bool = False
-    """Whether every claim needs support from the evidence, so that general knowledge does not count."""
-    index: str | None = None
-    """The folder of the document index."""
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, eq=False)
 class Turn:
-    """One request, as the stages see it."""
+    """One request, as the stages see it. A stage keeps its own state, in the session that it opens."""
 
     prompt: Prompt
     """Always as the client wrote it."""
@@ -178,10 +176,6 @@ class Turn:
     owner: str = ""
     """Who is asking. Nothing cached may pass between owners."""
     grounding: Grounding = field(default_factory=Grounding)
-    samples: list[Draft] = field(default_factory=list)
-    """The answers that the self-check asked for. Asking again tries them before it spends more."""
-    memo: dict[Any, Any] = field(default_factory=dict)
-    """A cache of the stages' results, so that a stream's next sentence or a second answer repeats no work."""
     budget: int = DEFAULT_BUDGET
     """The extra tokens after which the request is not asked again.
 
@@ -200,46 +194,6 @@ class Turn:
         return self.budget - self.model.spent.tokens + self.model.spent.judge_tokens
 
 
-class Reading(Protocol):
-    """The scoring of one answer, which may grow between calls. No call repeats earlier work."""
-
-    ONLY_RISES: ClassVar[bool]
-
-    def so_far(self, answer: Answer, end: int) -> Detection:
-        """The score and threshold of `answer.text[:end]`, which stops at a sentence end."""
-        ...
-
-    def finish(self, answer: Answer) -> Detection:
-        """The same result, whether or not `so_far` was called on the way."""
-        ...
-
-
-class Detector(Protocol):
-    """A classifier that scores an answer from its token probabilities."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def threshold(self) -> float:
-        """The default threshold, for a detection that has none of its own."""
-        ...
-
-    @property
-    def alternatives(self) -> int:
-        """How many alternatives to ask the backend for at each token."""
-        ...
-
-    @property
-    def calibration(self) -> Calibration | None: ...
-
-    def fitted_on(self, model: str) -> bool: ...
-
-    def suits(self, model: str) -> bool: ...
-
-    def read(self, prompt: Prompt, strict: bool = False) -> Reading: ...
-
-
 class Evaluator(Protocol):
     """Gives token probabilities to text that came without any."""
 
@@ -255,23 +209,33 @@ class Evaluator(Protocol):
     async def force(self, turn: Turn, text: str) -> Answer: ...
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Attempt:
-    """One judged answer."""
+    """One checked answer. Its verdict follows from its fields, so a changed copy has a verdict of its own."""
 
     answer: Answer
-    verdict: Verdict
-    findings: Findings | None = None
+    findings: Findings
+    policy: Policy
     draft: Draft | None = None
+    """The answer as it came, with the name of the model that wrote it."""
     prompt: Prompt | None = None
     """This choice's prompt, in a batch of prompts."""
+    floor: float | None = None
+    """The least score that it may have, if it was picked as the best of several."""
+    reprompt: RepromptReport | None = None
+    sent: int | None = None
+    """How many of its characters the client had when the action was taken. None if no action applies yet."""
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return decide(self.findings, self.policy, self.floor, self.reprompt, self.sent)
 
 
 class Ask(Protocol):
     async def __call__(self, question: str, after: str | None = None) -> Attempt | None:
-        """Send the client's request again, as `Backend.ask` does, and judge the answer.
+        """Send the client's request again, as `Backend.ask` does, and check the answer.
 
-        It is judged as an answer to the original prompt. None if the call failed or the model called a tool.
+        It is checked as an answer to the original prompt. None if the call failed or the model called a tool.
         """
         ...
 
@@ -285,12 +249,6 @@ class Reprompter(Protocol):
 
     async def retry(self, turn: Turn, flagged: Attempt, ask: Ask) -> tuple[Attempt, RepromptReport]:
         """Mode `on-flag`: the attempt to deliver, which may be `flagged` itself."""
-        ...
-
-
-class SelfChecker(Protocol):
-    async def check(self, turn: Turn, answer: Answer) -> Consistency:
-        """Keeps the answers that it asks for in `turn.samples`, and asks for none if there are some."""
         ...
 
 

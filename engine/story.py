@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from msgspec import Struct, structs
 
 from .answer import Answer
-from .decision import Delivery, Flag, expose
+from .delivery import Delivery, Flag, expose
 from .explanation import Explanation, Wording, counted, describe_evidence, describe_judge, explain
-from .pause_token import PAUSE
 from .policy import Exposure, Policy
 from .prompt import Prompt, ToolCall
+from .reprompt.pause_token import PAUSE
 from .reprompt.pauses import Linguistics, Paused
 from .stages import Attempt
 from .verdict import Verdict

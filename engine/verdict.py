@@ -1,6 +1,6 @@
 """The verdict that clients receive. Keys may be added, never changed."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from msgspec import Struct, structs
 
@@ -76,7 +76,7 @@ class JudgeReport(Struct, kw_only=True):
     extra_tokens: int = 0
 
 
-class Verdict(Struct, kw_only=True):
+class Verdict(Struct, kw_only=True, frozen=True):
     """What the checks found about one answer, and whether it is flagged."""
 
     flagged: bool | None = None
@@ -118,21 +118,6 @@ class Verdict(Struct, kw_only=True):
         One that could not be checked ranks below a flagged one and above a clear one.
         """
         return bool(self.flagged), bool(self.unchecked), -1 if self.score is None else self.score
-
-    def shift(self, offset: int) -> None:
-        """Make the offsets count in a text in which the answer starts at `offset`."""
-
-        def shifted(ranges: list[Any]) -> list[Any]:
-            return [
-                each
-                if is_in_call(each.path)
-                else structs.replace(each, start=each.start + offset, end=each.end + offset)
-                for each in ranges
-            ]
-
-        self.spans = shifted(self.spans)
-        if self.evidence:
-            self.evidence = structs.replace(self.evidence, sentences=shifted(self.evidence.sentences))
 
     def without_text(self) -> Self:
         """A copy with no word of the prompt, the answer or the evidence.

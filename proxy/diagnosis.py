@@ -9,9 +9,9 @@ from typing import Literal
 from ..engine.answer import Token
 from ..engine.detect.probabilities import is_drafted
 from ..engine.errors import BackendError, ComeAgainError, MissingExtra, is_installed
-from ..engine.pause_token import PAUSE
 from ..engine.prompt import Prompt
-from ..engine.stages import Backend
+from ..engine.reprompt.pause_token import PAUSE
+from ..engine.stages import Model
 from ..runtime import evaluator, evidence, exams, reprompt
 from ..runtime.dialects import Chat, Completions, Dialect, Responses
 from ..runtime.dialects.codec import Json
@@ -72,7 +72,7 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
             async for finding in check_judges(guard):
                 yield finding
             for name in (name for name, table in settings.models.items() if table.upstream):
-                yield await check_own_backend(model.named(name))
+                yield await check_own_backend(guard.connections.model(name))
             if settings.model_service:
                 yield await check_model_service(guard)
     except ComeAgainError as error:
@@ -82,7 +82,7 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
         yield finding
 
 
-async def check_logprobs(model: Backend) -> Finding:
+async def check_logprobs(model: Model) -> Finding:
     """Checks that the backend gives raw logprobs with alternatives."""
 
     def problem(text: str, fix: str) -> Finding:
@@ -114,7 +114,7 @@ async def check_logprobs(model: Backend) -> Finding:
     return Finding("ok", "Logprobs", "Raw, with alternatives.")
 
 
-async def _sample_tokens(model: Backend, temperature: float) -> list[Token]:
+async def _sample_tokens(model: Model, temperature: float) -> list[Token]:
     sampled = await model.sample(PROBE, temperature=temperature, max_tokens=16, alternatives=5)
     parts = [part for answer in sampled.answers for part in (answer.reasoning, answer) if part]
     return [token for part in parts for token in part.tokens]
@@ -138,8 +138,7 @@ async def check_api(guard: Guard, model: str, name: str) -> Finding:
     """Checks that one of `OTHER_APIS` gives logprobs. Some servers give them for whole chat answers only."""
     kind, request = OTHER_APIS[name]
     dialect, policy = kind(request | {"model": model}), guard.policies.of(model)
-    backend = guard.exchanges.assemble(dialect, PROBE, policy, Caller(guard.policies)).backend
-    backend.is_ours = True
+    backend = guard.exchanges.assemble(dialect, PROBE, policy, Caller(guard.policies), is_ours=True).backend
     try:
         drafts = [segment.draft async for segments in backend.generate() for segment in segments]
     except BackendError as error:
@@ -176,7 +175,7 @@ async def check_judges(guard: Guard) -> AsyncIterator[Finding]:
             yield Finding("note", "Judge", text, "With --judge always, doctor gives the exam, and it judges.")
 
 
-async def check_own_backend(model: Backend) -> Finding:
+async def check_own_backend(model: Model) -> Finding:
     """Checks the logprobs of a model that has its own backend."""
     found = await check_logprobs(model)
     return replace(found, text=f"{model.name}: {found.text}")
@@ -191,7 +190,7 @@ async def check_model_service(guard: Guard) -> Finding:
     return Finding("ok", "Models", "The model service answers.")
 
 
-async def check_forcing(model: Backend, settings: Settings) -> Finding:
+async def check_forcing(model: Model, settings: Settings) -> Finding:
     """Checks that the backend or an evaluator can score a given text (forced decoding)."""
     if settings.evaluator:
         return Finding("ok", "Checks", f"{settings.evaluator} scores given text.")
@@ -203,7 +202,7 @@ async def check_forcing(model: Backend, settings: Settings) -> Finding:
     return Finding("ok", "Checks", "The backend scores given text.")
 
 
-async def check_pause(model: Backend, settings: Settings) -> Finding:
+async def check_pause(model: Model, settings: Settings) -> Finding:
     """Checks whether the model reads `[PAUSE]` as one token, as a model tuned for pauses does."""
     tokenized = await model.tokenize(PAUSE)
     if tokenized is None:

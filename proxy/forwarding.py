@@ -4,7 +4,7 @@ import asyncio
 import re
 from urllib.parse import quote
 
-from ..engine.decision import expose
+from ..engine.delivery import expose
 from ..engine.errors import BackendError
 from ..runtime.dialects import codec
 from ..runtime.dialects.base import VERDICT_KEY

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..engine.answer import Answer
-from ..engine.decision import Flag, decide
+from ..engine.delivery import Flag
 from ..engine.findings import Detection, Findings
 from ..engine.prompt import Prompt, ToolCall
 from ..engine.record import Record
@@ -185,7 +185,7 @@ class Guarded:
     def _without_verdict(self, state: Literal["pending", "interrupted"]) -> Record:
         """Builds a placeholder record for an answer that has no verdict."""
         findings = Findings(Detection(reason="unfinished"))
-        attempt = Attempt(Answer(""), decide(findings, self.exchange.pipeline.policy), findings)
+        attempt = Attempt(Answer(""), findings, self.exchange.pipeline.policy)
         record = self._record(attempt, with_text=False)
         record.unfinished = state
         return record
@@ -200,7 +200,7 @@ class Guarded:
             self.identified_at,
             attempt.verdict,
             team=caller.team,
-            findings=findings and findings.bare(),
+            findings=findings.bare(),
             setup=pipeline.policy.setup,
             request_id=self.client.request_id,
             requested="" if requested == pipeline.model else requested,
@@ -218,7 +218,7 @@ class Guarded:
             # Calls that the server left in the text come last, and have no id.
             ids = (call.id for call in draft.calls.values()) if draft else iter(())
             record.calls = [ToolCall(call.name, call.text, next(ids, "")) for call in attempt.answer.calls]
-            record.passages = findings.verification.passages if findings and findings.verification else []
+            record.passages = findings.verification.passages if findings.verification else []
             record.user = text_or_empty(body.get("user") or body.get("safety_identifier")) or None
             record.metadata = _as_texts(body.get("metadata"))
         return record

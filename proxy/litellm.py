@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..engine.decision import Delivery
+from ..engine.delivery import Delivery
 from ..engine.draft import Draft
 from ..engine.policy import Options
 from ..engine.prompt import Message
@@ -126,7 +126,7 @@ async def _judge_response(services: Services, client: Client, request: Guardrail
     try:
         # LiteLLM shows its client no verdict, so only an answer that may be changed has to wait for one.
         if pipeline.policy.action != "flag" and not pipeline.policy.shadow:
-            await pipeline.judge_deferred()
+            await pipeline.check_deferred()
     finally:
         if pipeline.deferred:
             asked = sum(len(message.text) for message in pipeline.turn.prompt.messages)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 
-from ..engine.decision import Delivery
+from ..engine.delivery import Delivery
 from ..engine.pipeline import Release
 from ..engine.prefix import Cleared
 from ..runtime.dialects.stream import KEEP_ALIVE, Event, Lane, Stream, write_frame
@@ -118,7 +118,7 @@ class Relay:
             pipeline.holds_stream or (pipeline.takes_time and not pipeline.policy.shadow)
         ):
             self._keeper = asyncio.create_task(self._keep_open())
-        return stream.is_identified and pipeline.policy_for is None
+        return stream.is_identified and pipeline.knows_model
 
     def _carry(self, stream: Stream, releases: Sequence[Release]) -> None:
         """Applies the pipeline's releases, then queues or holds each new event."""

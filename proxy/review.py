@@ -15,7 +15,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi import Query as Parameters
 from msgspec import structs
 
-from ..engine.decision import Flag, expose
+from ..engine.delivery import Flag, expose
 from ..engine.explanation import explain
 from ..engine.policy import Exposure
 from ..engine.record import Label, Record

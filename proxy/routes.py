@@ -13,7 +13,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from ..engine.decision import expose
+from ..engine.delivery import expose
 from ..engine.errors import BackendError
 from ..engine.story import reads_context
 from ..engine.verdict import Verdict

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
-from ..engine.decision import Flag
+from ..engine.delivery import Flag
 from ..engine.explanation import Explanation
 from ..engine.prompt import Passage, Prompt, ToolCall
 from ..engine.record import Erasure

@@ -49,7 +49,7 @@ class ShadowQueue:
     def add(self, pipeline: Pipeline, size: int, then: Callable[[], None]) -> None:
         """Schedules a pipeline's deferred checks, which hold `size` bytes, and calls `then` afterwards."""
         waiter = self._join(pipeline.turn.owner, size) if pipeline.takes_time else None
-        task = asyncio.create_task(self._judge(pipeline, waiter, then))
+        task = asyncio.create_task(self._check(pipeline, waiter, then))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -98,22 +98,22 @@ class ShadowQueue:
             self._leave(owner, deque.popleft).turn.set_result(True)
             self._free_turns -= 1
 
-    async def _judge(self, pipeline: Pipeline, waiter: _Waiter | None, then: Callable[[], None]) -> None:
+    async def _check(self, pipeline: Pipeline, waiter: _Waiter | None, then: Callable[[], None]) -> None:
         try:
             if waiter:
                 # Only `drain` cancels, and the answer is still to be recorded.
                 with suppress(asyncio.CancelledError):
-                    await self._judge_in_turn(pipeline, waiter)
-            await pipeline.judge_deferred(shed=True)
+                    await self._check_in_turn(pipeline, waiter)
+            await pipeline.check_deferred(shed=True)
         except Exception:
             log.exception("An answer that was delivered could not be checked.")
         then()
 
-    async def _judge_in_turn(self, pipeline: Pipeline, waiter: _Waiter) -> None:
+    async def _check_in_turn(self, pipeline: Pipeline, waiter: _Waiter) -> None:
         if not await asyncio.shield(waiter.turn):
             return
         try:
-            await pipeline.judge_deferred()
+            await pipeline.check_deferred()
         finally:
             self._room += waiter.size
             self._free_turns += 1

@@ -4,23 +4,21 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from copy import copy
 
-from ..engine.answer import Answer
 from ..engine.draft import Draft
 from ..engine.errors import BackendError
-from ..engine.pause_token import PAUSE
 from ..engine.policy import Policy
-from ..engine.prompt import Message, Prompt
-from ..engine.stages import Sampled, Segment, Spent, Tokenized
-from ..engine.text import bare_name
+from ..engine.prompt import Prompt
+from ..engine.reprompt.pause_token import echo_filter
+from ..engine.stages import Segment
 from .dialects import Chat, Dialect, Stream, codec, stream_of
 from .dialects.codec import Json
 from .errors import Headers, Refused, ReportedError, bad_response, logprob_limit, names_logprobs
-from .model_client import ModelClient, plain_messages
+from .model_client import ModelClient
 from .policies import Caller
 from .rejections import Rejections
 from .settings import Settings
 from .token_ids import Vocabulary, lacks_text
-from .upstream import ClientHeaders, Reply, Upstream, Upstreams
+from .upstream import ClientHeaders, Reply, Upstreams
 
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs", "reasoning_effort")
 """The request fields that vLLM renders into the prompt, besides the messages."""
@@ -37,26 +35,40 @@ class Connections:
         self.rejections = Rejections()
         self.vocabulary = Vocabulary()
 
+    def model(self, name: str) -> ModelClient:
+        """Returns a client for calls outside any request, which uses the operator's key."""
+        return ModelClient(self.upstreams.of(name), name, self.side_calls)
 
-class ServedBackend:
-    """One request's handle on one served model. `named` and `judge` return handles on other models."""
+    def judge_of(self, writer: str) -> ModelClient:
+        """Returns a client like that of `model`, for the judge of the answers of `writer`."""
+        own = self.upstreams.judge
+        name = self.settings.judge_model or ("" if own else writer)
+        return ModelClient(own or self.upstreams.of(name), name, self.side_calls)
+
+
+class ServedBackend(ModelClient):
+    """A `Backend`: the client of the model that a request names, which can also send that request."""
 
     def __init__(
-        self, shared: Connections, dialect: Dialect, prompt: Prompt, policy: Policy, caller: Caller
+        self,
+        shared: Connections,
+        dialect: Dialect,
+        prompt: Prompt,
+        policy: Policy,
+        caller: Caller,
+        is_ours: bool = False,
     ) -> None:
-        self.name = codec.model_named_in(dialect.body)
-        self.spent = Spent()
+        """With `is_ours`, we wrote the request, so its fields may be renamed to suit the backend."""
+        name = codec.model_named_in(dialect.body)
+        upstream = shared.upstreams.of(name)
+        headers = ClientHeaders(caller.headers, upstream.url)
+        super().__init__(upstream, name, shared.side_calls, client=headers, request=dialect.body)
         self.reply_headers: Headers = []
         self.stream: Stream | None = None
         """The backend's stream, once a streamed answer has begun."""
         self.drafts: list[Draft] = []
         """The backend's answers, once a whole response has been read."""
-        self.refusals: list[Refused] = []
-        """The backend's error responses to calls other than the client's own."""
-        self.is_ours = False
-        """True if we wrote the request, so its fields may be renamed to suit the backend."""
-        self._is_outsider = False
-        """True for a judge other than the answering model. The client's fields are not meant for it."""
+        self._is_ours = is_ours
         self._shared = shared
         self._upstreams = shared.upstreams
         self._dialect = dialect
@@ -64,46 +76,27 @@ class ServedBackend:
         self._policy = policy
         self._caller = caller
         self._alternatives = policy.detector.alternatives
-        self.upstream = self._upstreams.of(self.name)
-        self._headers = ClientHeaders(caller.headers, self.upstream.url)
 
     def named(self, name: str) -> "ServedBackend":
-        return self._for_model(name, self._upstreams.of(name))
-
-    @property
-    def identity(self) -> tuple[str, str]:
-        return self.upstream.url, bare_name(self.name)
-
-    @property
-    def judge(self) -> "ServedBackend":
-        """The model that judges answers: this one, unless the settings name another model or backend."""
-        name, upstream = self._shared.settings.judge_model, self._upstreams.judge
-        if upstream is None and name in (None, self.name):
-            return self
-        judge = self._for_model(name or "", upstream or self._upstreams.of(name or ""))
-        judge._is_outsider = True
-        if upstream:
-            judge._headers = ClientHeaders(self._headers.headers, sent_to=None)
-            judge.refusals = []
-        return judge
-
-    def _for_model(self, name: str, upstream: Upstream) -> "ServedBackend":
         other = copy(self)
         other.name = name
-        other.upstream = upstream
+        other.upstream = self._upstreams.of(name)
         other._alternatives = self._caller.policies.of(name, self._caller.team).detector.alternatives
         return other
 
     @property
-    def _client(self) -> ModelClient:
+    def judge(self) -> ModelClient:
+        """The model that judges answers: this one, unless the settings name another model or backend."""
+        name, own = self._shared.settings.judge_model or "", self._upstreams.judge
+        if own:
+            # It gets no key of the client's, so its refusals are not the client's either.
+            headers = ClientHeaders(self._caller.headers, sent_to=None)
+            return ModelClient(own, name, self.side_calls, self.spent, headers, self.request)
+        if name in ("", self.name):
+            return self
+        upstream = self._upstreams.of(name)
         return ModelClient(
-            self.upstream,
-            self.name,
-            self._shared.side_calls,
-            self.spent,
-            self._headers,
-            self._dialect.body,
-            self.refusals,
+            upstream, name, self.side_calls, self.spent, self.client, self.request, self.refusals
         )
 
     async def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
@@ -141,7 +134,7 @@ class ServedBackend:
                         segment.prompt = dialect.prompt_of(segment.choice, self._prompt)
                 for segment in segments:
                     if lacks_text(segment.draft):
-                        await self._shared.vocabulary.spell_out(segment.draft, self.upstream, self._headers)
+                        await self._shared.vocabulary.spell_out(segment.draft, self.upstream, self.client)
                 yield segments
             if stream.error:
                 raise stream.error
@@ -160,49 +153,21 @@ class ServedBackend:
             body = {name: value for name, value in body.items() if name != "seed"} | {
                 "temperature": temperature
             }
-        async with self._shared.side_calls:
-            draft, *_ = await self._read(dialect, await self._open(dialect, body, aside=True))
-        self._client.count_tokens(draft.response)
+        async with self.side_calls:
+            draft, *_ = await self._read(dialect, await self._open(dialect, body, is_side_call=True))
+        self.count_tokens(draft.response)
         return draft
-
-    async def sample(
-        self,
-        prompt: Prompt,
-        *,
-        n: int = 1,
-        temperature: float = 0.0,
-        max_tokens: int = 64,
-        stop: Sequence[str] = (),
-        alternatives: int | None = None,
-    ) -> Sampled:
-        return await self._client.sample(
-            prompt, n=n, temperature=temperature, max_tokens=max_tokens, stop=stop, alternatives=alternatives
-        )
 
     def holds(self, prompt: Prompt) -> bool:
         """Whether `prompt` is the client's own chat conversation, so that its messages can be sent as is."""
-        is_clients = prompt is self._prompt and not (self.is_ours or self._is_outsider)
+        is_clients = prompt is self._prompt and not self._is_ours
         is_chat = isinstance(self._dialect, Chat) and isinstance(self._dialect.body.get("messages"), list)
         return is_clients and is_chat
 
-    async def follow_up(
-        self, prompt: Prompt, turns: Sequence[Message], max_tokens: int, alternatives: int | None = None
-    ) -> Sampled:
-        conversation = self._conversation(prompt)
-        conversation["messages"] = [*conversation["messages"], *plain_messages(Prompt(tuple(turns)))]
-        return await self._client.follow_up(conversation, max_tokens, alternatives)
-
-    async def tokenize(self, text: str) -> Tokenized | None:
-        return await self._client.tokenize(text)
-
-    async def force(self, prompt: Prompt, text: str, alternatives: int = 1) -> Answer:
-        return await self._client.force(self._conversation(prompt), text, alternatives)
-
     def _conversation(self, prompt: Prompt) -> Json:
-        """Returns the request fields that the model read before answering. All affect its probabilities."""
         body = self._dialect.body
         if not self.holds(prompt):
-            return {"messages": plain_messages(prompt)}
+            return super()._conversation(prompt)
         conversation = {name: body[name] for name in ("messages", *_TEMPLATE_FIELDS) if name in body}
         if body.get("tools") and body.get("tool_choice") not in (None, "auto"):
             # The one token that is generated cannot be the call that the client demands.
@@ -210,45 +175,44 @@ class ServedBackend:
         return conversation
 
     def _asking(self, dialect: Dialect, question: str | None) -> Json:
-        dialect.drops_pauses = question is not None and question.count(PAUSE) > self._prompt.question.count(
-            PAUSE
-        )
+        dialect.text_filter = echo_filter(self._prompt.question, question)
         return dialect.body if question is None else dialect.with_question(question)
 
-    async def _open(self, dialect: Dialect, body: Json, aside: bool = False) -> Reply:
+    async def _open(self, dialect: Dialect, body: Json, is_side_call: bool = False) -> Reply:
         """Sends the request with as many logprobs as the backend allows, or unchanged if it allows none."""
         allowed = self._shared.rejections.allowed(self._caller.owner, self.name, dialect)
         # Skip a request that is known to be refused, unless a missing score could change what is delivered.
         if allowed == 0 and (self._policy.action == "flag" or self._policy.shadow):
-            return await self._post(dialect, body, aside)
+            return await self._post(dialect, body, is_side_call)
         try:
             scored = dialect.with_logprobs(body, allowed or self._alternatives)
-            return await self._post(dialect, scored, aside)
+            return await self._post(dialect, scored, is_side_call)
         except Refused as refusal:
             named = refusal.status in (400, 403, 422, 500, 501) and names_logprobs(refusal)
             if not (dialect.asked and (named or refusal.status == 500)):
                 raise
-            return await self._with_fewer_logprobs(dialect, body, refusal, aside)
+            return await self._with_fewer_logprobs(dialect, body, refusal, is_side_call)
 
     async def _with_fewer_logprobs(
-        self, dialect: Dialect, body: Json, refusal: BackendError, aside: bool = False
+        self, dialect: Dialect, body: Json, refusal: BackendError, is_side_call: bool = False
     ) -> Reply:
         """Retries with the number of alternatives that `refusal` allows, or else with no logprobs."""
         allowed = logprob_limit(refusal, dialect.asked)
         dialect.asked = 0
-        reply = await self._post(dialect, dialect.with_logprobs(body, allowed) if allowed else body, aside)
+        reply = await self._post(
+            dialect, dialect.with_logprobs(body, allowed) if allowed else body, is_side_call
+        )
         if names_logprobs(refusal):
             self._shared.rejections.remember(self._caller.owner, self.name, dialect, allowed)
         return reply
 
-    async def _post(self, dialect: Dialect, body: Json, aside: bool) -> Reply:
-        if aside:
-            client = self._client
-            reply = await client.post(dialect.path, body, client.low_priority)
-        elif self.is_ours:
-            reply = await self._client.post(dialect.path, body, {}, is_extra=False)
+    async def _post(self, dialect: Dialect, body: Json, is_side_call: bool) -> Reply:
+        if is_side_call:
+            reply = await self.post(dialect.path, body, self.low_priority)
+        elif self._is_ours:
+            reply = await self.post(dialect.path, body, {}, is_extra=False)
         else:
-            reply = await self.upstream.post(dialect.path, body, self._headers)
+            reply = await self.upstream.post(dialect.path, body, self.client)
         if reply.is_event_stream != dialect.streamed:
             reply.release()
             raise bad_response("a stream" if reply.is_event_stream else "no stream where one was asked for")
@@ -261,7 +225,7 @@ class ServedBackend:
         else:
             drafts = _drafts(dialect, data)
         for draft in filter(lacks_text, drafts):
-            await self._shared.vocabulary.spell_out(draft, self.upstream, self._headers)
+            await self._shared.vocabulary.spell_out(draft, self.upstream, self.client)
         return drafts
 
 

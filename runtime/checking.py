@@ -6,7 +6,6 @@ from typing import Any, Literal
 import msgspec
 
 from ..engine.answer import Call
-from ..engine.decision import Delivery
 from ..engine.errors import BackendError
 from ..engine.policy import Context, Options, passages_of
 from ..engine.prompt import Message, Prompt
@@ -71,11 +70,10 @@ async def check(
     )
     exchange = exchanges.assemble(Chat({"model": model}), Prompt(messages, passages), policy, caller)
     await authenticate(exchange, plan.given, caller)
-    attempt = await exchange.pipeline.checks.judge_text(text, request.model is not None, calls)
+    attempt = await exchange.pipeline.check_text(text, request.model is not None, calls)
     for refusal in exchange.backend.refusals:
         if refusal.status in (401, 403):
             raise refusal
-    exchange.pipeline.concluded.append((attempt, Delivery()))
     return attempt.verdict, exchange
 
 

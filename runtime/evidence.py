@@ -11,7 +11,7 @@ from ..engine.errors import ComeAgainError, MissingExtra, is_installed, require_
 from ..engine.stages import Work
 from ..engine.verify.checker import Checker, Load, Read
 from ..engine.verify.reading import Reader, Risks
-from ..engine.verify.verifier import EvidenceVerifier
+from ..engine.verify.verifier import EvidenceStage
 from ..models.checker import folder
 from . import retrieval
 from .settings import Settings
@@ -44,10 +44,10 @@ def describe(settings: Settings) -> list[str]:
     return [f"Answers are checked against evidence by {settings.checker_model or 'the shipped checker'}."]
 
 
-def build(settings: Settings, work: Work) -> EvidenceVerifier:
+def build(settings: Settings, work: Work) -> EvidenceStage:
     checker = Checker(work, checker_name(settings)) if has_checker(settings) else None
     search = retrieval.build(settings, work)
-    return EvidenceVerifier(checker, search, settings.evidence_deadline)
+    return EvidenceStage(checker, search, settings.evidence_deadline)
 
 
 def threads(settings: Settings) -> int:

@@ -21,12 +21,10 @@ import msgspec
 from ..engine import exam
 from ..engine.errors import BackendError
 from ..engine.judge import Grade, Judge
-from ..engine.prompt import Prompt
 from ..engine.text import bare_name
-from .backend import Connections, ServedBackend
-from .dialects import Chat
+from .backend import Connections
 from .dialects.codec import Json
-from .policies import Caller, Policies
+from .policies import Policies
 from .upstream import Upstream
 
 OWN_SERVERS = ("vllm", "sglang", "llamacpp")
@@ -101,7 +99,7 @@ class Exams:
                 await asyncio.sleep(POLL_SECONDS)
             if grade := self.remembered(candidate):
                 return grade
-            grade = await exam.sit(self._model(candidate))
+            grade = await exam.sit(self._connections.judge_of(candidate.name))
             log.info("%s", describe(candidate, grade))
             with suppress(OSError):
                 path.with_suffix(".partial").write_bytes(msgspec.json.encode(grade))
@@ -189,11 +187,6 @@ class Exams:
                     f"{_digest(home)}/{_digest(name, _weights(card), exam.edition())}.json",
                 )
         return list(found.values())
-
-    def _model(self, candidate: Candidate) -> ServedBackend:
-        """Returns a handle on the candidate, which uses the operator's key and never a client's."""
-        policies, dialect = self._policies, Chat({"model": candidate.name})
-        return ServedBackend(self._connections, dialect, Prompt(()), policies.of(""), Caller(policies)).judge
 
     def _open_lock(self, candidate: Candidate) -> tuple[Path, int | None]:
         """Returns the first writable path for the grade, and its open lock file, or None if there is none."""

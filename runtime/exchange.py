@@ -2,12 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import msgspec
 
 from ..engine.checks import Stages
-from ..engine.decision import Delivery
+from ..engine.delivery import Delivery
 from ..engine.pipeline import Pipeline, Shape
 from ..engine.policy import Options, Policy, PolicyError, is_stronger, passages_of
 from ..engine.prompt import Prompt
@@ -59,7 +58,12 @@ class Exchanges:
     stages: Stages
 
     def open(
-        self, kind: type[Dialect], body: Json, caller: Caller, earlier: Prompt | None = None
+        self,
+        kind: type[Dialect],
+        body: Json,
+        caller: Caller,
+        earlier: Prompt | None = None,
+        is_ours: bool = False,
     ) -> Exchange:
         """Builds the exchange for a client's request, or raises an `ApiError` if its policy forbids it.
 
@@ -68,34 +72,68 @@ class Exchanges:
         options, dialect, prompt = read_request(kind, body, caller)
         if earlier and isinstance(dialect, Responses):
             prompt = dialect.after(earlier, prompt)
-        requested = codec.model_named_in(body)
-        usual = caller.policies.of(requested, caller.team)
-        policy = _policy_under(usual, options, dialect)
-        if dialect.streamed and requested and options and options.action == "block":
+        policies = RequestPolicies(caller, dialect, options)
+        if dialect.streamed and policies.requested and options and options.action == "block":
             # Once a stream has begun, it is too late for an error status.
-            require_threshold(policy, usual, requested)
+            require_threshold(policies.expected, policies.operators, policies.requested)
+        return self.assemble(dialect, prompt, policies.expected, caller, is_ours, policies)
 
-        def policy_for(answering: str) -> Policy:
-            operators = caller.policies.of(requested, caller.team, answering)
-            final = policy if operators is usual else _policy_under(operators, options, dialect)
-            require_threshold(final, operators, answering)
-            return final
-
-        exchange = self.assemble(dialect, prompt, policy, caller)
-        exchange.pipeline.policy_for = policy_for
-        if policy.reprompt == "on-flag":
-            exchange.pipeline.escalation_policy = partial(_escalation_policy, caller, dialect, options)
-        return exchange
-
-    def assemble(self, dialect: Dialect, prompt: Prompt, policy: Policy, caller: Caller) -> Exchange:
-        """Builds an exchange from a prompt and a policy that are already resolved."""
+    def assemble(
+        self,
+        dialect: Dialect,
+        prompt: Prompt,
+        policy: Policy,
+        caller: Caller,
+        is_ours: bool = False,
+        policies: "RequestPolicies | None" = None,
+    ) -> Exchange:
+        """Builds an exchange from a prompt and a policy. `is_ours` says that no client wrote the request."""
         model_service.requester.set(model_service.Requester(caller.owner))
-        backend = ServedBackend(self.connections, dialect, prompt, policy, caller)
-        turn = Turn(prompt, backend, caller.owner, policy.grounding)
-        shape = Shape(dialect.streamed, can_stop_early=dialect.streamed and dialect.can_stop_early)
-        if policy.reprompt != "off" or caller.policies.models:
-            shape.rewritable, shape.obstacle = dialect.ends_with_question(), dialect.obstacle()
-        return Exchange(dialect, backend, Pipeline(self.stages, policy, turn, shape))
+        backend = ServedBackend(self.connections, dialect, prompt, policy, caller, is_ours)
+        turn = Turn(prompt, backend, caller.owner, policy.grounding, policy.max_extra_tokens)
+        can_stop_early = dialect.streamed and dialect.can_stop_early
+        if policy.reprompt == "off" and not caller.policies.models:
+            shape = Shape(dialect.streamed, can_stop_early)
+        else:
+            shape = Shape(dialect.streamed, can_stop_early, dialect.ends_with_question(), dialect.obstacle())
+        return Exchange(dialect, backend, Pipeline(self.stages, policy, turn, shape, policies))
+
+
+class RequestPolicies:
+    """The `ModelPolicies` of one request: the operator's, with the request's options applied."""
+
+    def __init__(self, caller: Caller, dialect: Dialect, options: Options | None) -> None:
+        self._policies = caller.policies
+        self._team = caller.team
+        self._dialect = dialect
+        self._options = options
+        self.requested = codec.model_named_in(dialect.body)
+        self.operators = caller.policies.of(self.requested, caller.team)
+        self.expected = _policy_under(self.operators, options, dialect)
+        """The policy if the requested model is the one that answers."""
+
+    def answered_by(self, model: str) -> Policy:
+        operators = self._policies.of(self.requested, self._team, model)
+        is_expected = operators is self.operators
+        policy = self.expected if is_expected else _policy_under(operators, self._options, self._dialect)
+        require_threshold(policy, operators, model)
+        return policy
+
+    def escalated(self, first: Policy, asked: str, answering: str) -> Policy:
+        # The table that named the stronger model is the request's, or that of the model behind its alias.
+        is_requested = self._policies.of(self.requested, self._team, asked) is self.operators
+        operators = self._policies.escalated(self.requested if is_requested else asked, self._team)
+        behind_alias = self._policies.of(first.escalate_model or "", self._team, answering)
+        if is_stronger(behind_alias.action, operators.action):
+            operators = behind_alias.in_place_of(operators)
+        policy = operators
+        # An option that the first model's policy allowed may be too loose here. The operator's policy then
+        # applies.
+        with suppress(ApiError):
+            policy = with_options(operators, self._options)
+        policy = _policy_under(policy.in_place_of(first), None, self._dialect)
+        require_threshold(policy, operators, answering)
+        return policy
 
 
 def read_request(kind: type[Dialect], body: Json, caller: Caller) -> tuple[Options | None, Dialect, Prompt]:
@@ -122,31 +160,6 @@ def _policy_under(operators: Policy, options: Options | None, dialect: Dialect) 
     if not policy.shadow and (option := dialect.unguardable_option(policy.action)):
         message = f"Answers to this model are checked before they are sent, which {option} would prevent."
         raise ApiError(400, message, code="unguardable_option", param=option)
-    return policy
-
-
-def _escalation_policy(
-    caller: Caller, dialect: Dialect, options: Options | None, first: Policy, asked: str, answering: str
-) -> Policy:
-    """Returns the policy for an escalated answer.
-
-    The model `answering` wrote it, after the answer of `asked` was flagged under the policy `first`.
-    """
-    policies = caller.policies
-    requested = codec.model_named_in(dialect.body)
-    # The table that named the stronger model is the request's, or that of the model behind its alias.
-    is_requested = policies.of(requested, caller.team, asked) is policies.of(requested, caller.team)
-    operators = policies.escalated(requested if is_requested else asked, caller.team)
-    behind_alias = policies.of(first.escalate_model or "", caller.team, answering)
-    if is_stronger(behind_alias.action, operators.action):
-        operators = behind_alias.in_place_of(operators)
-    policy = operators
-    # An option that the first model's policy allowed may be too loose here. The operator's policy then
-    # applies.
-    with suppress(ApiError):
-        policy = with_options(operators, options)
-    policy = _policy_under(policy.in_place_of(first), None, dialect)
-    require_threshold(policy, operators, answering)
     return policy
 
 

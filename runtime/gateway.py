@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..engine.decision import decide
 from ..engine.draft import Draft
 from ..engine.errors import BackendError
 from ..engine.findings import Detection, Findings
@@ -53,24 +52,17 @@ class GatewayPipeline(Pipeline):
     def takes_time(self) -> bool:
         return self.failure is None
 
-    async def judge_deferred(self, shed: bool = False) -> None:
-        failure = self.failure or ("There was no room to wait for the check." if shed else None)
-        while self.deferred:
-            segment = self.deferred[0]
-            answer, start = segment.draft.answer()
-            if failure:
-                findings = Findings(Detection(reason="error", note=failure))
-                attempt = Attempt(answer, decide(findings, self.policy), findings)
-            else:
-                attempt = await self.checks.judge_text(answer.text, self.by_served_model, answer.calls)
-                attempt.verdict.shift(start)
-            attempt.draft = segment.draft
-            self._conclude(segment, attempt)
-            del self.deferred[0]
+    async def _check(self, segment: Segment) -> Attempt:
+        answer, start = segment.draft.answer()
+        if self.failure or self.checks.skipping:
+            note = self.failure or "There was no room to wait for the check."
+            return Attempt(answer, Findings(Detection(reason="error", note=note)), self.policy, segment.draft)
+        attempt = await self.checks.check_text(answer.text, self.by_served_model, answer.calls)
+        return replace(attempt, findings=attempt.findings.shifted(start), draft=segment.draft)
 
 
 async def open_handover(guard: Guard, caller: Caller, handover: Handover) -> Exchange:
-    """Builds the exchange for a gateway's answers. Its pipeline's `judge_deferred` gives the verdicts."""
+    """Builds the exchange for a gateway's answers. Its pipeline's `check_deferred` gives the verdicts."""
     listed = await _listed_models(guard, caller)
     with_backend = guard.connections.upstreams.by_model
     served = _served_name([*listed, *with_backend], handover.writer, handover.requested)
@@ -86,10 +78,10 @@ async def open_handover(guard: Guard, caller: Caller, handover: Handover) -> Exc
     dialect = Chat({"model": handover.requested, **handover.fields})
     exchange = guard.exchanges.assemble(dialect, prompt, policy, caller)
     exchange.backend.drafts = list(handover.drafts)
-    turn = exchange.pipeline.turn
-    turn.model = exchange.backend.named(served or guard.settings.model or next(iter(listed), ""))
-    exchange.pipeline = pipeline = GatewayPipeline(guard.stages, policy, turn, by_served_model=bool(served))
-    pipeline.model = writer
+    model = exchange.backend.named(served or guard.settings.model or next(iter(listed), ""))
+    turn = replace(exchange.pipeline.turn, model=model)
+    pipeline = GatewayPipeline(guard.stages, policy, turn, model=writer, by_served_model=bool(served))
+    exchange.pipeline = pipeline
     pipeline.deferred = [Segment(choice, draft, True) for choice, draft in enumerate(handover.drafts)]
     if handover.messages is None:
         pipeline.failure = "The request for this answer is not known."

@@ -19,7 +19,7 @@ from ..engine.judge import Judge
 from ..engine.pipeline import Pipeline
 from ..engine.policy import Policy
 from ..engine.prompt import Prompt
-from ..engine.stages import Attempt, Backend, Evaluator, Reprompter, Result, SharedCache, Verifier, Work
+from ..engine.stages import Evaluator, Model, Reprompter, Result, SharedCache, Verifier, Work
 from ..engine.verdict import Verdict
 from . import checking, evidence, model_service, reprompt, self_check
 from . import evaluator as evaluators
@@ -71,18 +71,20 @@ class Guard:
         work = wrap_work(self.work) if wrap_work else self.work
         self.policies = policies or Policies(settings)
         self.connections = Connections(self.policies.settings)
-        self._verifier = evidence.build(settings, work)
-        has_evaluator = settings.evaluator or settings.evaluator_detector
+        self._evidence = evidence.build(settings, work)
+        if reprompter is None and self.plan.can_reprompt:
+            reprompter = reprompt.build(settings, work, shared_cache)
+        if evaluator is None and (settings.evaluator or settings.evaluator_detector):
+            evaluator = evaluators.build(settings, work, self.plan.evaluator_detector)
         self.stages = Stages(
-            reprompter or (reprompt.build(settings, work, shared_cache) if self.plan.can_reprompt else None),
-            verifier or self._verifier,
-            self_check.build(settings, work),
-            evaluator
-            or (evaluators.build(settings, work, self.plan.evaluator_detector) if has_evaluator else None),
-            settings.evaluator_fallback,
-            settings.reprompt_deadline,
-            None if verifier else self._verifier.read_ahead,
-            Judge(settings.judge_deadline),
+            open_verifier=(lambda: verifier) if verifier else self._evidence.open,
+            self_check=self_check.build(settings, work),
+            reprompter=reprompter,
+            evaluator=evaluator,
+            evaluator_fallback=settings.evaluator_fallback,
+            retry_deadline=settings.reprompt_deadline,
+            read_ahead=None if verifier else self._evidence.read_ahead,
+            judge=Judge(settings.judge_deadline),
         )
         self.exams.recall(self.stages.judge, self.plan.judges)
         self._examining: asyncio.Task[None] | None = None
@@ -129,28 +131,15 @@ class Guard:
         """The async form of `score`."""
         return await self._at_home(self._score(request, response, self.policies))
 
-    async def complete(self, request: Json) -> tuple[Json, Attempt]:
-        """Runs a whole chat completion. Returns the client's response and the first choice's `Attempt`."""
-
-        async def run() -> tuple[Json, Attempt]:
-            body = request | {"model": request.get("model") or await self.model_name(), "stream": False}
-            exchange = self.exchanges.open(Chat, body, Caller(self.policies))
-            exchange.backend.is_ours = True
-            response = await exchange.whole()
-            await exchange.pipeline.judge_deferred()
-            return response, exchange.pipeline.concluded[0][0]
-
-        return await self._at_home(run())
-
     async def model_name(self) -> str:
         """The model that the settings name, or else the backend's first."""
         if self.plan.given.upstream and not self.plan.served:
             self.plan.served = await served_names(self.connections.upstreams.general)
         return choose_model(self.settings, self.plan.served)
 
-    async def backend(self) -> Backend:
-        """Returns a handle on the model of `model_name`, for calls outside any request."""
-        return self.pipeline(Prompt(()), await self.model_name()).turn.model
+    async def backend(self) -> Model:
+        """Returns a client for the model of `model_name`, for calls outside any request."""
+        return self.connections.model(await self.model_name())
 
     def pipeline(
         self, prompt: Prompt, model: str = "", policy: Policy | None = None, max_tokens: int | None = None
@@ -160,9 +149,9 @@ class Guard:
         options = {"model": model or None, "temperature": prompt.temperature, "max_tokens": max_tokens}
         body = {"messages": messages} | {name: value for name, value in options.items() if value is not None}
         policy = policy or self.policies.of(model)
-        exchange = self.exchanges.assemble(Chat(body), prompt, policy, Caller(self.policies))
-        exchange.backend.is_ours = True
-        return exchange.pipeline
+        return self.exchanges.assemble(
+            Chat(body), prompt, policy, Caller(self.policies), is_ours=True
+        ).pipeline
 
     def adopt(self, policies: Policies) -> None:
         """Switches new requests to these keys, policies, detectors and backends."""
@@ -212,7 +201,7 @@ class Guard:
         verdicts = []
         for choice, draft in enumerate(dialect.read(reply)):
             draft.model = model
-            verdicts.append((await checks.judge(draft, dialect.prompt_of(choice, prompt))).verdict)
+            verdicts.append((await checks.check(draft, dialect.prompt_of(choice, prompt))).verdict)
         return max(verdicts, key=lambda verdict: verdict.risk)
 
     def _watch_exams(self, candidates: list[Candidate] | None = None) -> None:
@@ -225,7 +214,7 @@ class Guard:
         if self._examining:
             self._examining.cancel()
             await asyncio.wait([self._examining])
-        await self._verifier.aclose()
+        await self._evidence.aclose()
         await self.work.aclose()
         await self.connections.upstreams.aclose()
 
@@ -291,7 +280,7 @@ async def backend_guard(settings: Settings) -> AsyncIterator[Guard]:
 
 
 @asynccontextmanager
-async def served_model(settings: Settings) -> AsyncIterator[Backend]:
+async def served_model(settings: Settings) -> AsyncIterator[Model]:
     """Yields the model that the settings name, or else the backend's first."""
     async with backend_guard(settings) as guard:
         yield await guard.backend()

@@ -18,19 +18,16 @@ from pydantic import SecretStr
 from ..engine.calibration import scope
 from ..engine.detect import TokenDetector
 from ..engine.errors import BackendError, ComeAgainError, MissingExtra, is_installed, require_extra
-from ..engine.policy import Policy
-from ..engine.prompt import Prompt
+from ..engine.policy import Policy, RepromptMode
 from ..engine.reprompt.pauses import reads_pause
-from ..engine.stages import RepromptMode
 from ..engine.text import bare_name
 from . import evaluator, model_service, reprompt, retrieval
-from .backend import Connections, ServedBackend
+from .backend import Connections
 from .children import Child
-from .dialects import Chat
 from .exams import Candidate, Exams, describe_all, state_folder
 from .local_models import LOCAL_MODELS
 from .logs import log_as_json
-from .policies import Caller, Policies
+from .policies import Policies
 from .settings import DEFAULT_MODEL, Settings
 from .upstream import served_names
 
@@ -232,8 +229,7 @@ async def _survey(plan: Plan, policies: Policies) -> None:
         name = choose_model(given, plan.served) if plan.served else ""
         serves = ", ".join(plan.served[:5]) or "no listed model"
         plan.notes.append(f"Backend: {given.upstream or 'embedded'}, serving {serves}.")
-        backend = ServedBackend(connections, Chat({"model": name}), Prompt(()), policy, Caller(policies))
-        tuned = given.reprompt is None and await reads_pause(backend)
+        tuned = given.reprompt is None and await reads_pause(connections.model(name))
     except BackendError as error:
         plan.notes.append(f"Warning: {error} Starting anyway: /readyz reports when it answers.")
     finally:

@@ -9,8 +9,9 @@ from typing import Any
 from ..engine.align import align
 from ..engine.answer import Alternative, Answer, Token
 from ..engine.errors import NoLogprobs
-from ..engine.prompt import Prompt
+from ..engine.prompt import Message, Prompt
 from ..engine.stages import Sampled, Spent, Tokenized
+from ..engine.text import bare_name
 from .dialects import Chat, codec
 from .dialects.base import count_or_zero
 from .dialects.codec import Json
@@ -26,7 +27,7 @@ _OF_ONE_CALL = (b"x-request-id", b"idempotency-key")
 
 @dataclass(slots=True)
 class ModelClient:
-    """Samples, tokenizes and scores text with one model, and counts the calls and tokens in `spent`."""
+    """A `Model`: it samples, tokenizes and scores text, and counts the calls and tokens in `spent`."""
 
     upstream: Upstream
     name: str
@@ -37,6 +38,11 @@ class ModelClient:
     request: Json = field(default_factory=dict)
     """That request's body, whose `priority` and `cache_salt` hold for these calls too."""
     refusals: list[Refused] = field(default_factory=list)
+    """The backend's error responses to these calls."""
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.upstream.url, bare_name(self.name)
 
     @property
     def low_priority(self) -> Json:
@@ -63,9 +69,15 @@ class ModelClient:
             body["stop"] = list(stop)
         return await self._complete(body, _THINKING_OFF, alternatives)
 
-    async def follow_up(self, conversation: Json, max_tokens: int, alternatives: int | None) -> Sampled:
-        """Returns the greedy reply to `conversation`: its `messages`, and other fields for the template."""
-        body = conversation | {"temperature": 0, "max_tokens": max_tokens}
+    def holds(self, prompt: Prompt) -> bool:
+        return False
+
+    async def follow_up(
+        self, prompt: Prompt, turns: Sequence[Message], max_tokens: int, alternatives: int | None = None
+    ) -> Sampled:
+        conversation = self._conversation(prompt)
+        messages = [*conversation["messages"], *plain_messages(Prompt(tuple(turns)))]
+        body = conversation | {"messages": messages, "temperature": 0, "max_tokens": max_tokens}
         given = next(iter(objects([body.pop("chat_template_kwargs", None)])), {})
         return await self._complete(body, given | _THINKING_OFF, alternatives)
 
@@ -80,11 +92,8 @@ class ModelClient:
         tokens = reply.get("tokens")
         return Tokenized(len(tokens), reply.get("max_model_len")) if isinstance(tokens, list) else None
 
-    async def force(self, conversation: Json, text: str, alternatives: int) -> Answer:
-        """Returns `text` with the model's logprobs for it, as an answer to `conversation`.
-
-        `conversation` has `messages`, and any other fields that the chat template reads.
-        """
+    async def force(self, prompt: Prompt, text: str, alternatives: int = 1) -> Answer:
+        conversation = self._conversation(prompt)
         body = conversation | {
             "messages": [*conversation["messages"], {"role": "assistant", "content": text}],
             "continue_final_message": True,
@@ -99,7 +108,7 @@ class ModelClient:
                 positions = (await self._call(Chat.path, body, self.low_priority)).get("prompt_logprobs")
         except Refused as refusal:
             if fewer := logprob_limit(refusal, alternatives):
-                return await self.force(conversation, text, fewer)
+                return await self.force(prompt, text, fewer)
             if not (names_logprobs(refusal) or b"continue_final_message" in refusal.body):
                 raise
         if not isinstance(positions, list):
@@ -135,6 +144,10 @@ class ModelClient:
     def count_tokens(self, reply: Json) -> None:
         for usage in objects([reply.get("usage")]):
             self.spent.tokens += count_or_zero(usage.get("total_tokens"))
+
+    def _conversation(self, prompt: Prompt) -> Json:
+        """Returns the request fields that the model reads before it answers. All affect its probabilities."""
+        return {"messages": plain_messages(prompt)}
 
     async def _complete(self, body: Json, template_options: Json, alternatives: int | None) -> Sampled:
         """Runs a chat completion, with as many of the alternatives as the backend allows."""

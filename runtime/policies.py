@@ -6,9 +6,8 @@ from typing import Any
 
 from ..engine.detect import TokenDetector, load_detector
 from ..engine.errors import ComeAgainError
-from ..engine.policy import NOTICE, Exposure, Policy, is_stronger
+from ..engine.policy import NOTICE, Exposure, Grounding, Policy, is_stronger
 from ..engine.record import Record
-from ..engine.stages import Grounding
 from ..engine.text import bare_name
 from .errors import CREDENTIALS, ApiError, Headers
 from .evidence import checker_name

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..engine.entailment import Pair, Reading
 from ..engine.errors import require_extra
-from ..engine.pause_token import PAUSE
 from ..engine.reprompt.gates import Reader, shipped_heads
+from ..engine.reprompt.pause_token import PAUSE
 from ..engine.reprompt.pauses import Cuts, Pauser, Placement, Tagger
 from ..engine.reprompt.rewording import Cache, Options, Tools
 from ..engine.reprompt.stage import Reprompting

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..engine.entailment import Inference
 from ..engine.errors import require_extra
 from ..engine.self_check import Compare, SelfCheck
-from ..engine.stages import SelfChecker, Work
+from ..engine.stages import Work
 from .settings import Settings
 
 JOBS = (Compare,)
@@ -21,7 +21,7 @@ def describe(settings: Settings) -> list[str]:
     ]
 
 
-def build(settings: Settings, work: Work) -> SelfChecker:
+def build(settings: Settings, work: Work) -> SelfCheck:
     return SelfCheck(work, settings.self_check_answers, settings.self_check_deadline)
 
 

@@ -19,11 +19,19 @@ from pydantic import (
 )
 
 from ..engine import entailment
-from ..engine.policy import NOTICE, REPLACEMENT, Exposure, Hold
-from ..engine.prompt import Origin
+from ..engine.policy import (
+    DEFAULT_BUDGET,
+    NOTICE,
+    REPLACEMENT,
+    CheckMode,
+    Exposure,
+    Hold,
+    JudgeMode,
+    RepromptMode,
+)
+from ..engine.prompt import TRUSTED, Origin
 from ..engine.reprompt.pauses import DEFAULT_CAP, DEFAULT_CUTS, Placement
 from ..engine.reprompt.report import Selection
-from ..engine.stages import DEFAULT_BUDGET, TRUSTED, CheckMode, JudgeMode, RepromptMode
 from ..engine.verdict import Action
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -18,7 +18,7 @@ log = logging.getLogger("comeagain")
 async def story_of(guard: Guard, exchange: Exchange, caller: Caller) -> Story:
     """Returns the story of the first answer to finish. In shadow mode, this runs the deferred checks."""
     pipeline, requested = exchange.pipeline, exchange.backend.name
-    await pipeline.judge_deferred()
+    await pipeline.check_deferred()
     attempt, delivery = pipeline.concluded[0]
     replaced = pipeline.flagged_first if delivery.swapped else None
     first_model = replaced.draft.model if replaced and replaced.draft else pipeline.model

@@ -29,7 +29,7 @@ class Vocabulary:
         self._texts: dict[tuple[str, str, str], str] = {}
         self._since = time.monotonic()
 
-    async def spell_out(self, draft: Draft, upstream: Upstream, client: ClientHeaders) -> None:
+    async def spell_out(self, draft: Draft, upstream: Upstream, client: ClientHeaders | None) -> None:
         """Gives the draft's latest tokens their text. If that fails, the draft is marked as malformed."""
         tokens = list(takewhile(_is_id, reversed(draft.tokens)))
         try:
@@ -64,7 +64,7 @@ def _is_id(token: Token) -> bool:
     return TOKEN_ID.fullmatch(token.text) is not None
 
 
-async def _detokenize(name: str, model: str, upstream: Upstream, client: ClientHeaders) -> str:
+async def _detokenize(name: str, model: str, upstream: Upstream, client: ClientHeaders | None) -> str:
     body = {"model": model or None, "tokens": [int(name.partition(":")[2])]}
     reply = await upstream.post("/detokenize", body, client)
     text = codec.decode_reply(await reply.read()).get("prompt")

@@ -58,8 +58,8 @@ class Collector:
             async def examine(recording: Recording) -> Findings:
                 if recording.findings and recording.pipeline == pipeline:
                     return recording.findings
-                attempt = await pipeline_for(guard, recording, model, policy).judge(recording.draft)
-                return cast(Findings, attempt.findings)
+                attempt = await pipeline_for(guard, recording, model, policy).checks.check(recording.draft)
+                return attempt.findings
 
             found = await in_parallel(examine, recordings, self.answering.concurrency, "Checking")
         if all(each.detection.reason == "no_logprobs" and not each.scored for each in found):
@@ -86,7 +86,7 @@ class Collector:
 
         async def respond(case: Case) -> Recording:
             attempt = await deliver(pipeline_for(guard, case.question, model, policy))
-            findings = attempt.findings and attempt.findings.bare()
+            findings = attempt.findings.bare()
             return structs.replace(
                 Recording.of(case.question, model, attempt.answer), findings=findings, pipeline=name
             )

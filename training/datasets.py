@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from ..engine.errors import ComeAgainError
 from ..engine.record import Record, from_row, is_exported
-from ..engine.stages import Backend
+from ..engine.stages import Model
 from ..runtime.tables import CONTEXT_COLUMNS, Row, read_records
 from .recordings import Question, Recording, answer_to, record_each
 
@@ -138,7 +138,7 @@ class Answering:
     concurrency: int = 64
 
     async def by_model(
-        self, title: str, model: Backend, alternatives: int | None, cases: Sequence[Case]
+        self, title: str, model: Model, alternatives: int | None, cases: Sequence[Case]
     ) -> list[Case]:
         """Have the model answer each question, or compute its logprobs for the answer that the case has."""
 

@@ -5,7 +5,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..engine.pipeline import Pipeline
 from ..engine.policy import Policy
 from ..engine.prompt import Message, Prompt
 from ..engine.reprompt.worker import Gate, Score
-from ..engine.stages import Attempt, Backend, Job, Result, Sampled, Segment, Spent, Tokenized, Work
+from ..engine.stages import Attempt, Backend, Job, Model, Result, Sampled, Segment, Spent, Tokenized, Work
 from ..engine.verify.checker import Read
 from ..runtime.guard import Guard
 from ..runtime.settings import Settings
@@ -51,7 +51,7 @@ async def deliver(pipeline: Pipeline) -> Attempt:
     async with aclosing(pipeline.run()) as releases:
         async for _ in releases:
             pass
-    await pipeline.judge_deferred()
+    await pipeline.check_deferred()
     return pipeline.concluded[0][0]
 
 
@@ -109,51 +109,25 @@ class Journal:
 
         `variant` distinguishes checkpoints that share a name.
         """
-        pipeline = pipeline_for(guard, question, model, policy)
-        pipeline.turn.model = KeptModel(pipeline.turn.model, self, variant, question)
-        return pipeline
+        return self.keeping(pipeline_for(guard, question, model, policy), question, variant)
+
+    def keeping(self, pipeline: Pipeline, question: Question, variant: str = "") -> Pipeline:
+        """A copy of `pipeline` whose backend calls are cached."""
+        kept = KeptBackend(pipeline.turn.model, self, variant, question)
+        return replace(pipeline, turn=replace(pipeline.turn, model=kept))
 
 
 class KeptModel:
-    """A backend whose replies are cached in a journal. A cached reply still counts towards `spent`."""
+    """A `Model` whose replies are cached in a journal. A cached reply still counts towards `spent`."""
 
-    def __init__(
-        self, model: Backend, journal: Journal, variant: str = "", question: Question | None = None
-    ) -> None:
-        """`question` stands for the client's request, which `generate` and `ask` answer."""
-        self._model, self._journal, self._variant, self._question = model, journal, variant, question
+    def __init__(self, model: Model, journal: Journal, variant: str = "", spent: Spent | None = None) -> None:
+        self._model = model
+        self._journal = journal
+        self._variant = variant
         self._draws = Counter[str]()
-        self.name, self.spent = model.name, Spent()
-
-    def named(self, name: str) -> "KeptModel":
-        return self._twin(self._model.named(name))
-
-    @property
-    def identity(self) -> tuple[str, str]:
-        return self._model.identity
-
-    @property
-    def judge(self) -> "KeptModel":
-        return self._twin(self._model.judge)
-
-    async def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
-        calls, tokens = self.spent.calls, self.spent.tokens
-        draft = await self.ask(question)
-        self.spent.calls, self.spent.tokens = calls, tokens
-        yield [Segment(0, draft, True)]
-
-    async def ask(
-        self, question: str | None = None, temperature: float | None = None, after: str | None = None
-    ) -> Draft:
-        request = self._question
-        assert request is not None
-        prompt = request.prompt if question is None else request.prompt.asking(question, after)
-        temperature = request.temperature if temperature is None else temperature
-        options: dict[str, Any] = {"temperature": temperature} if temperature else {}
-        sampled = await self.sample(
-            prompt, max_tokens=request.max_tokens, alternatives=ALTERNATIVES, **options
-        )
-        return Recording.of(request, self.name, sampled.answers[0]).draft
+        self.name = model.name
+        self.identity = model.identity
+        self.spent = spent or Spent()
 
     async def sample(self, prompt: Prompt, **options: Any) -> Sampled:
         call: list[object] = [self.name, self._variant, _as_key(prompt), options]
@@ -195,11 +169,48 @@ class KeptModel:
         self.spent.tokens += sampled.prompt_tokens + sampled.completion_tokens
         return sampled
 
-    def _twin(self, model: Backend) -> "KeptModel":
-        twin = copy(self)
-        twin._model, twin.name = model, model.name
-        twin._variant = self._variant if model.name == self.name else ""
-        return twin
+
+class KeptBackend(KeptModel):
+    """A `Backend` whose replies are cached. `question` stands for the client's request."""
+
+    def __init__(
+        self, model: Backend, journal: Journal, variant: str, question: Question, spent: Spent | None = None
+    ) -> None:
+        super().__init__(model, journal, variant, spent)
+        self._backend = model
+        self._question = question
+
+    def named(self, name: str) -> "KeptBackend":
+        model = self._backend.named(name)
+        other = KeptBackend(model, self._journal, self._variant_of(model), self._question, self.spent)
+        other._draws = self._draws
+        return other
+
+    @property
+    def judge(self) -> KeptModel:
+        model = self._backend.judge
+        return KeptModel(model, self._journal, self._variant_of(model), self.spent)
+
+    async def generate(self, question: str | None = None) -> AsyncGenerator[Sequence[Segment]]:
+        calls, tokens = self.spent.calls, self.spent.tokens
+        draft = await self.ask(question)
+        self.spent.calls, self.spent.tokens = calls, tokens
+        yield [Segment(0, draft, True)]
+
+    async def ask(
+        self, question: str | None = None, temperature: float | None = None, after: str | None = None
+    ) -> Draft:
+        request = self._question
+        prompt = request.prompt if question is None else request.prompt.asking(question, after)
+        temperature = request.temperature if temperature is None else temperature
+        options: dict[str, Any] = {"temperature": temperature} if temperature else {}
+        sampled = await self.sample(
+            prompt, max_tokens=request.max_tokens, alternatives=ALTERNATIVES, **options
+        )
+        return Recording.of(request, self.name, sampled.answers[0]).draft
+
+    def _variant_of(self, model: Model) -> str:
+        return self._variant if model.name == self.name else ""
 
 
 def _as_key(prompt: Prompt) -> dict[str, object]:

@@ -17,9 +17,9 @@ from ..engine.draft import Draft
 from ..engine.errors import ComeAgainError
 from ..engine.findings import Findings
 from ..engine.grading import answers_question
-from ..engine.pause_token import without_pauses
 from ..engine.prompt import Message, Prompt
-from ..engine.stages import Backend
+from ..engine.reprompt.pause_token import without_pauses
+from ..engine.stages import Model
 from ..engine.text import words
 from ..engine.verdict import Category
 
@@ -136,7 +136,7 @@ def _written(answer: Answer) -> list[Token]:
     return [*thought, *answer.tokens, *([answer.end] if answer.end else [])]
 
 
-async def answer_to(question: Question, model: Backend, alternatives: int | None) -> Answer:
+async def answer_to(question: Question, model: Model, alternatives: int | None) -> Answer:
     sampled = await model.sample(
         question.prompt,
         temperature=question.temperature,
@@ -147,7 +147,7 @@ async def answer_to(question: Question, model: Backend, alternatives: int | None
 
 
 async def record(
-    model: Backend, questions: Sequence[Question], path: Path, alternatives: int, concurrency: int = 64
+    model: Model, questions: Sequence[Question], path: Path, alternatives: int, concurrency: int = 64
 ) -> list[Recording]:
     """Have `model` answer each question, appending to `path` and skipping those already there."""
 

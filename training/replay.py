@@ -68,7 +68,8 @@ class Replayed:
     @property
     def after(self) -> Fate:
         """What the new policy would do with the answer."""
-        return _FATES[self.policy.action] if self.policy.acts_on(self.verdict) else "passed"
+        acts = self.policy.acts_on(self.verdict.flagged, self.verdict.unchecked)
+        return _FATES[self.policy.action] if acts else "passed"
 
     def row(self) -> dict[str, Any]:
         record = self.record

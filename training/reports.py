@@ -96,7 +96,7 @@ class _Column:
     def __init__(self, style: str, title: str, verdicts: Sequence[Verdict], policy: Policy) -> None:
         self.style, self.title = style, title
         self.scores = np.clip([acting_score(verdict, policy) for verdict in verdicts], 0, 1)
-        self.flagged = np.array([policy.acts_on(verdict) for verdict in verdicts])
+        self.flagged = np.array([policy.acts_on(verdict.flagged, verdict.unchecked) for verdict in verdicts])
         self.thresholds = sorted({verdict.threshold for verdict in verdicts if verdict.score is not None})
 
 

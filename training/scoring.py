@@ -117,6 +117,6 @@ async def _verdict(guard: Guard, model: str, exchange: Exchange) -> Verdict:
     evidence = "always" if prompt.context and policy.evidence else policy.evidence
     policy = replace(policy, action="flag", sample=1.0, evidence=evidence)
     if isinstance(source, Recording) and not local:
-        return (await guard.pipeline(prompt, model, policy).judge(source.draft)).verdict
+        return (await guard.pipeline(prompt, model, policy).checks.check(source.draft)).verdict
     checks = guard.pipeline(prompt, model, replace(policy, self_check="off")).checks
-    return (await checks.judge_text(exchange.answer or "", source is not None)).verdict
+    return (await checks.check_text(exchange.answer or "", source is not None)).verdict

@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from msgspec import structs
 
 from ..engine.answer import Answer, Call
 from ..engine.calibration import Setup
-from ..engine.checks import Checks
 from ..engine.decision import decide
 from ..engine.detect import TokenDetector
 from ..engine.findings import Consistency, Detection, Finding, Findings, Judgement, Verification
 from ..engine.gating import reason_to_skip
-from ..engine.policy import IN_REQUEST, Policy
+from ..engine.policy import IN_REQUEST, Grounding, Policy
 from ..engine.prompt import Prompt
 from ..engine.record import Record
-from ..engine.stages import Grounding
 from ..engine.verdict import Verdict
 from ..runtime.evaluator import DETECTOR_PREFIX
 from ..runtime.guard import Guard
@@ -122,29 +120,22 @@ class Rejudging:
             return
         calls = [Call(call.arguments, name=call.name) for call in record.calls]
         answer = Answer(record.answer or "", calls=calls, calls_tool=bool(calls))
-
-        def checks_under(**off: Any) -> Checks:
-            policy = replace(self.policy, sample=1.0, **off)
-            return guard.pipeline(cast(Prompt, prompt_of(record)), record.model, policy).checks
-
-        async def examine(**off: Any) -> Findings:
-            checks = checks_under(judge="off", **off)
-            return await checks.examine(checks.turn, answer, findings.detection)
-
+        policy = replace(self.policy, sample=1.0)
+        checks = guard.pipeline(cast(Prompt, prompt_of(record)), record.model, policy).checks
+        # Each new finding may change which of the later stages are needed.
         if "evidence" in self.lacking:
-            found = await examine(self_check="off")
-            findings.verification, findings.objection = found.verification, found.objection
+            findings.verification, findings.objection = await checks.verify(answer, findings)
             self.lacking.clear()
             self._recall_consistency()
         if "self_check" in self.lacking:
-            findings.consistency = (await examine(evidence="off")).consistency
+            findings.consistency = await checks.compare_samples(answer, findings)
         self.lacking.clear()
         self._recall_judgement()
         if self.lacking:
-            checks, heard = checks_under(), structs.replace(findings)
+            heard = structs.replace(findings)
             if heard.verification and not heard.verification.passages:
                 heard.verification = structs.replace(heard.verification, passages=record.passages)
-            findings.judgement = await checks.ask_judge(checks.turn, answer, heard)
+            findings.judgement = await checks.ask_judge(answer, heard)
             self.lacking.clear()
 
     @property
@@ -160,23 +151,13 @@ class Rejudging:
             findings.consistency = Consistency(reason="no_text")
         if "judge" in self.lacking:
             findings.judgement = Judgement.skipped("no_text")
-        verdict = decide(findings, self.policy)
         if findings != findings_of(self.record):
-            return verdict
-        verdict = structs.replace(
-            verdict,
-            spans=stored.spans,
-            evidence=stored.evidence,
-            judge=stored.judge,
-            reprompt=stored.reprompt,
-        )
+            return decide(findings, self.policy)
         # An answer picked from several had its score raised by the others', which are not stored.
-        picked = stored.reprompt and stored.reprompt.applied
-        was_higher = verdict.score is not None and (stored.score or 0) > verdict.score
-        if picked and self.policy.detector.calibration is None and was_higher:
-            verdict.score = score = stored.score or 0
-            verdict.flagged = score >= verdict.threshold or verdict.flagged
-        return verdict
+        floor = stored.score if stored.reprompt and stored.reprompt.applied else None
+        verdict = decide(findings, self.policy, floor, stored.reprompt)
+        # Stored findings hold no text, so the marked words and the reports come from the stored verdict.
+        return structs.replace(verdict, spans=stored.spans, evidence=stored.evidence, judge=stored.judge)
 
     def _recall_consistency(self) -> None:
         """Reuse the stored self-check, or mark it as lacking."""
@@ -241,6 +222,6 @@ def _ran(finding: Finding, policy: Policy) -> bool:
 
 def acting_score(verdict: Verdict, policy: Policy) -> float:
     """Return the highest threshold at which the policy acts on this answer: inf if always, -inf if never."""
-    if policy.acts_on(structs.replace(verdict, flagged=None)):
+    if policy.acts_on(None, verdict.unchecked):
         return math.inf
     return -math.inf if verdict.score is None else verdict.score

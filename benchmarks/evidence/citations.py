@@ -20,8 +20,7 @@ import typer
 
 from comeagain import Settings
 from comeagain.engine.draft import Draft
-from comeagain.engine.prompt import Prompt
-from comeagain.engine.stages import TRUSTED
+from comeagain.engine.prompt import TRUSTED, Prompt
 from comeagain.engine.text import Range, function_words, words
 from comeagain.engine.verdict import Verdict
 from comeagain.engine.verify.audit import Cited, cited_in
@@ -65,7 +64,7 @@ async def verdicts(cases: Sequence[Case], settings: Settings, cache: Path) -> li
             for case in cases:
                 draft = Draft()
                 draft.add_text(case.answer)
-                verdict = (await guard.pipeline(case.prompt).judge(draft)).verdict
+                verdict = (await guard.pipeline(case.prompt).checks.check(draft)).verdict
                 assert all(each.stage == "score" for each in verdict.unchecked), "A check failed."
                 found.append(verdict)
     return found

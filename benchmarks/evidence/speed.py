@@ -63,7 +63,7 @@ def checks_of(squad: Path) -> list[Asked]:
 async def is_checked(guard: Guard, job: Asked) -> bool:
     """The evidence alone. `guard.check` would also have a language model force-decode the answer."""
     checks = guard.pipeline(job.prompt).checks
-    found = (await checks.examine(checks.turn, job.answer, Detection())).verification
+    found = (await checks.examine(job.answer, Detection())).verification
     return found is not None and not found.failed
 
 

@@ -26,6 +26,7 @@ from comeagain.engine.judge import SUREST, Grade
 from comeagain.engine.odds import as_score
 from comeagain.engine.stages import Attempt
 from comeagain.training.journal import Journal, KeptModel
+from comeagain.training.recordings import Question
 from comeagain.training.statistics import auroc, estimate
 
 ORDERS = (
@@ -46,12 +47,11 @@ class Bench:
     async def attempt(self, pair: Pair, is_wrong: bool) -> Attempt:
         """Through the served checks. The model force-decodes the answer for its logprobs."""
         pipeline, answer = self.guard.pipeline(pair.prompt, self.model), pair.answer(is_wrong)
-        pipeline.turn.model = KeptModel(pipeline.turn.model, self.journal)
-        return await pipeline.checks.judge_text(answer.text, True, answer.calls)
+        pipeline = self.journal.keeping(pipeline, Question(messages=[]))
+        return await pipeline.checks.check_text(answer.text, True, answer.calls)
 
     def flags(self, attempt: Attempt, judgement: Judgement | None) -> bool:
         """Whether the answer is flagged with this judgement in place of its own."""
-        assert attempt.findings
         findings = structs.replace(attempt.findings, judgement=judgement)
         return bool(decide(findings, self.guard.policies.of(self.model)).flagged)
 

@@ -18,7 +18,7 @@ import openai
 import typer
 
 from comeagain.engine.grading import is_right
-from comeagain.engine.pause_token import without_pauses
+from comeagain.engine.reprompt.pause_token import without_pauses
 from comeagain.runtime.tables import Row, read_records
 
 PAPERS = Path(__file__).parents[2] / "examples" / "papers.toml"

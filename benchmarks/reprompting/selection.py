@@ -15,10 +15,9 @@ import typer
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.reprompt.rewording import Rewording
 from comeagain.engine.reprompt.worker import Attribution, Worker, comprehend
-from comeagain.engine.stages import Turn
 from comeagain.models.attribution import Attributor, CaptumAttributor, Path, Plan, load_attributor
 from comeagain.runtime import reprompt
-from comeagain.runtime.guard import served_model
+from comeagain.runtime.guard import backend_guard
 from comeagain.runtime.settings import Settings
 from comeagain.runtime.tables import read_records
 
@@ -39,9 +38,10 @@ async def wordings_of(
     questions: Iterable[str], limit: int, settings: Settings, worker: Worker
 ) -> list[list[str]]:
     tools, sets = reprompt.build_tools(settings, partial(asyncio.to_thread, worker)), []
-    async with served_model(settings) as model:
+    async with backend_guard(settings) as guard:
+        model = await guard.model_name()
         for question in questions:
-            run = Rewording(Turn(Prompt.of(question), model), tools)
+            run = Rewording(guard.pipeline(Prompt.of(question), model).turn, tools)
             wordings = [*await run.original(), *await run.paraphrases()]
             if len(wordings) >= FEWEST_WORDINGS:
                 sets.append([wording.text or "" for wording in wordings])

@@ -68,7 +68,7 @@ async def _ask(settings: Settings, body: dict[str, Any]) -> tuple[dict[str, Any]
     with launched(settings, serving=True) as plan:
         async with Guard(settings, plan=plan) as guard:
             caller = Caller(guard.policies)
-            exchange = guard.exchanges.open(Chat, body | {"model": await guard.model_name()}, caller)
-            exchange.backend.is_ours = True
+            body = body | {"model": await guard.model_name()}
+            exchange = guard.exchanges.open(Chat, body, caller, is_ours=True)
             response = await exchange.whole()
             return response, await story_of(guard, exchange, caller)

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from ...engine.errors import ComeAgainError
 from ...engine.explanation import because
-from ...engine.pause_token import PAUSE
 from ...engine.prompt import Prompt
+from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Linguistics, Paused, measure
 from ...engine.reprompt.report import Candidate, RepromptReport
 from ...engine.reprompt.worker import Pause, Score

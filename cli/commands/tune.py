@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ...engine.errors import require_extra
-from ...engine.pause_token import PAUSE
+from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Pauser
 from ...models.tuned import Method, Preset, Recipe, Teacher, TuningRecord, preset_values
 from ...runtime import reprompt

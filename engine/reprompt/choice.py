@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from msgspec import structs
-
 from ..claims import standalone_question
 from ..odds import as_score, logit
 from ..prompt import Prompt
@@ -44,10 +42,7 @@ def lowest_risk(
     fair = max(least, mean + TRUST * (least - mean))
     if fair >= first or best.answer.text == flagged.answer.text:
         return None, flagged
-    threshold = best.verdict.threshold
-    score = as_score(logit(threshold) + fair)
-    verdict = structs.replace(best.verdict, score=score, flagged=best.verdict.flagged or score >= threshold)
-    return index, replace(best, verdict=verdict)
+    return index, replace(best, floor=as_score(logit(best.verdict.threshold) + fair))
 
 
 def _margin(verdict: Verdict) -> float | None:

@@ -6,7 +6,7 @@ from itertools import chain
 from ..answer import Answer
 from ..errors import BackendError
 from ..prompt import Message, Prompt
-from ..stages import Backend
+from ..stages import Model
 from .message import is_english
 from .report import Candidate
 
@@ -22,7 +22,7 @@ EXAMPLES = {
 """Few-shot examples. Without them, a small model copies the question or answers it."""
 
 
-async def paraphrase(model: Backend, question: str, count: int) -> tuple[str, ...]:
+async def paraphrase(model: Model, question: str, count: int) -> tuple[str, ...]:
     """Have the model write `count` paraphrases, in one call if it can.
 
     One that hits the token limit is returned empty, since a real paraphrase is about as long as its source.

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from ..claims import find_question
-from ..pause_token import PAUSE
-from ..stages import Backend
+from ..stages import Model
 from ..text import WORD, Range
+from .pause_token import PAUSE
 
 Band = Literal["low", "mid", "high"]
 PartOfSpeech = Literal[
@@ -183,7 +183,7 @@ def fit_cuts(prompts: Iterable[str], tag: Tagger) -> Cuts:
     return Cuts(round(mean - deviation, 4), round(mean + deviation, 4))
 
 
-async def reads_pause(model: Backend) -> bool:
+async def reads_pause(model: Model) -> bool:
     """Whether the backend reads [PAUSE] as one token, as only a tuned model does."""
     tokenized = await model.tokenize(PAUSE)
     return tokenized is not None and tokenized.count == 1

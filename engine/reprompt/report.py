@@ -106,6 +106,10 @@ class RepromptReport(Struct, kw_only=True):
             # The one sentence that was ever stored said how to install the stage.
             self.reason = "not_installed" if " " in self.reason else "error"
 
+    def withdrawn(self, reason: Reason) -> Self:
+        """This report, for a rewritten prompt that was not used after all."""
+        return structs.replace(self, applied=False, prompt=None, pauses=0, reason=reason)
+
     def without_text(self) -> Self:
         """A copy that is safe to store: it holds none of the user's words."""
         candidates = [structs.replace(candidate, text=None, words=[]) for candidate in self.candidates]

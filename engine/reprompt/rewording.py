@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from ..errors import BackendError
-from ..pause_token import PAUSE
 from ..stages import SharedCache, Tokenized, Turn, Work
 from .message import Question, buried_question, rewordable_question, whole_as_question
 from .paraphrase import paraphrase, restate
+from .pause_token import PAUSE
 from .pauses import DEFAULT_CAP, Paused
 from .report import Candidate, RepromptReport, Selection
 from .worker import Formality, Gate, Pause, Score

@@ -5,15 +5,17 @@ The backend has just read the conversation and written the answer, so its prefix
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from msgspec import structs
 
 from ..answer import Answer
 from ..findings import Verification
-from ..prompt import Passage, Prompt
+from ..policy import Grounding
+from ..prompt import TRUSTED, Passage, Prompt
 from ..reprompt.message import rewordable_question
 from ..reprompt.report import WITH_THE_REASON, Candidate, RepromptReport
-from ..stages import TRUSTED, Ask, Attempt, Grounding, Turn
+from ..stages import Ask, Attempt, Turn
 from ..verdict import Verdict
 from .conversation import inert
 from .corpus import Corpus
@@ -164,7 +166,7 @@ def _checks_better(attempt: Attempt, flagged: Attempt, sound: Sequence[SentenceC
     if any(check.label != "support" and check.text not in kept for check in new.evidence.sentences):
         return False
     # "The passages do not say" replaces an answer only if those passages were the reason for its flag.
-    refuses = attempt.findings is not None and attempt.findings.detection.reason == "refusal"
+    refuses = attempt.findings.detection.reason == "refusal"
     return _is_covered(old) or (bool(new.evidence.sentences) and not refuses)
 
 
@@ -191,5 +193,5 @@ def _cited(attempt: Attempt, quoted: Sequence[Passage]) -> Attempt:
     # `expose` goes by the origins, so they must cover all that the follow-up message quotes.
     read = {*evidence.origins, *(passage.origin for passage in quoted)}
     origins = [origin for origin in TRUSTED if origin in read]
-    attempt.verdict.evidence = structs.replace(evidence, repaired=True, citations=citations, origins=origins)
-    return attempt
+    report = structs.replace(evidence, repaired=True, citations=citations, origins=origins)
+    return replace(attempt, findings=attempt.findings.with_evidence_report(report))

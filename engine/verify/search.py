@@ -127,24 +127,19 @@ class Search:
         self._web, self._index = web, index
         self._running: set[asyncio.Task[Found]] = set()
 
+    def open(self) -> "SearchSession":
+        return SearchSession(self)
+
     def covers(self, turn: Turn) -> bool:
         """Whether there is any source to ask."""
         return bool(self._sources(turn))
 
-    async def __call__(self, turn: Turn, seconds: float, claim: str | None = None) -> Found:
-        """Search for the conversation's question or, in the index alone, for one claim.
-
-        Each search runs once for a request.
-        """
-        key = Search, claim
-        if key not in turn.memo:
-            query = Query.of(turn.prompt) if claim is None else Query(_ends(claim))
-            sources = self._sources(turn, web=claim is None) if query.question else []
-            turn.memo[key] = task = asyncio.create_task(_ask_all(sources, query, seconds))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-        # A request's answers share the search, so cancelling one waiter must not cancel the task.
-        return await asyncio.shield(turn.memo[key])
+    def start(self, turn: Turn, query: Query, seconds: float, web: bool) -> asyncio.Task[Found]:
+        sources = self._sources(turn, web) if query.question else []
+        task = asyncio.create_task(_ask_all(sources, query, seconds))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
 
     async def aclose(self) -> None:
         for task in self._running:
@@ -157,6 +152,27 @@ class Search:
         trusted, folder = turn.grounding.trusted, turn.grounding.index
         own = [self._index(folder)] if self._index and folder and "index" in trusted else []
         return [*own, *(self._web if web and "web" in trusted else ())]
+
+
+class SearchSession:
+    """The searches of one request, each of which runs once."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._started: dict[tuple[object, ...], asyncio.Task[Found]] = {}
+
+    async def __call__(self, turn: Turn, seconds: float, claim: str | None = None) -> Found:
+        """Search for the conversation's question or, in the index alone, for one claim."""
+        if not self._search.covers(turn):
+            return Found([], [])
+        query = Query.of(turn.prompt) if claim is None else Query(_ends(claim))
+        trusted = turn.grounding.trusted
+        web = claim is None and "web" in trusted
+        key = query, web, "index" in trusted and turn.grounding.index
+        if key not in self._started:
+            self._started[key] = self._search.start(turn, query, seconds, web)
+        # A request's answers share the search, so cancelling one waiter must not cancel the task.
+        return await asyncio.shield(self._started[key])
 
 
 async def _ask_all(sources: Sequence[Source], query: Query, seconds: float) -> Found:

@@ -9,8 +9,10 @@ from functools import partial
 from ..answer import Answer
 from ..errors import ComeAgainError
 from ..findings import Verification
+from ..policy import Grounding
+from ..prompt import TRUSTED
 from ..reprompt.report import RepromptReport
-from ..stages import TRUSTED, Ask, Attempt, Turn
+from ..stages import Ask, Attempt, Turn
 from ..verdict import Unchecked
 from .checker import Checker
 from .claims import Claim
@@ -19,7 +21,7 @@ from .inquiry import Inquiry, Released
 from .reading import length_of
 from .repair import repair
 from .results import label_of, verification
-from .search import Found, Search
+from .search import Found, Search, SearchSession
 
 AHEAD_SECONDS = 1.0
 """The deadline for encoding evidence ahead.
@@ -30,8 +32,8 @@ NOT_INSTALLED = "The evidence was not checked: that needs the `evidence` extra."
 
 
 @dataclass
-class EvidenceVerifier:
-    """The `Verifier` that searches for evidence and runs the checker, within `deadline` seconds."""
+class EvidenceStage:
+    """The search for evidence and the checker, which all requests share. A check has `deadline` seconds."""
 
     checker: Checker | None
     """None if the `evidence` extra is not installed."""
@@ -39,14 +41,34 @@ class EvidenceVerifier:
     deadline: float
     _reading_ahead: set[asyncio.Task[None]] = field(default_factory=set)
 
-    def has_evidence(self, turn: Turn) -> bool:
-        return holds_evidence(turn.prompt, turn.grounding.trusted)
+    def open(self) -> "EvidenceSession":
+        return EvidenceSession(self.checker, self.search.open(), self.deadline)
 
     def read_ahead(self, turn: Turn) -> None:
         if self.checker is not None:
-            task = asyncio.create_task(self._read_ahead(turn, self.checker))
+            task = asyncio.create_task(_read_ahead(turn, self.checker))
             self._reading_ahead.add(task)
             task.add_done_callback(self._reading_ahead.discard)
+
+    async def aclose(self) -> None:
+        for task in self._reading_ahead:
+            task.cancel()
+        await asyncio.gather(*self._reading_ahead, return_exceptions=True)
+        await self.search.aclose()
+
+
+@dataclass(slots=True)
+class EvidenceSession:
+    """The `Verifier` of one request. A stream's next sentence, or a second answer, repeats no search."""
+
+    checker: Checker | None
+    search: SearchSession
+    deadline: float
+    _inquiries: dict[tuple[int, Grounding], Inquiry] = field(default_factory=dict)
+    """By the prompt's `id`, which is quicker than hashing a long conversation, and by what counts in it."""
+
+    def has_evidence(self, turn: Turn) -> bool:
+        return holds_evidence(turn.prompt, turn.grounding.trusted)
 
     async def verify(self, turn: Turn, answer: Answer, end: int | None = None) -> Verification:
         if self.checker is None:
@@ -89,28 +111,23 @@ class EvidenceVerifier:
             return flagged, RepromptReport(reason="not_installed")
         return await repair(turn, await self._inquiry(turn, self.checker), flagged, ask, self.verify)
 
-    async def aclose(self) -> None:
-        for task in self._reading_ahead:
-            task.cancel()
-        await asyncio.gather(*self._reading_ahead, return_exceptions=True)
-        await self.search.aclose()
-
-    async def _read_ahead(self, turn: Turn, checker: Checker) -> None:
-        # Failures are ignored here. The check itself will meet them again, and report them.
-        with suppress(ComeAgainError, TimeoutError):
-            async with asyncio.timeout(AHEAD_SECONDS) as timer:
-                await Inquiry(turn, checker, Found([], []), None).read_ahead(timer)
-
     async def _inquiry(self, turn: Turn, checker: Checker) -> Inquiry:
-        key = Inquiry, turn.grounding.trusted
-        if key not in turn.memo:
+        key = id(turn.prompt), turn.grounding
+        if key not in self._inquiries:
             # The search gets half of the deadline, so that a slow source leaves time to check the others'
             # results.
-            found = await self.search(turn, self.deadline / 2) if self.search.covers(turn) else Found([], [])
+            found = await self.search(turn, self.deadline / 2)
             has_index = turn.grounding.index and "index" in turn.grounding.trusted
             search = partial(self.search, turn, self.deadline / 4) if has_index else None
-            turn.memo.setdefault(key, Inquiry(turn, checker, found, search))
-        return turn.memo[key]
+            self._inquiries.setdefault(key, Inquiry(turn, checker, found, search))
+        return self._inquiries[key]
+
+
+async def _read_ahead(turn: Turn, checker: Checker) -> None:
+    # Failures are ignored here. The check itself will meet them again, and report them.
+    with suppress(ComeAgainError, TimeoutError):
+        async with asyncio.timeout(AHEAD_SECONDS) as timer:
+            await Inquiry(turn, checker, Found([], []), None).read_ahead(timer)
 
 
 async def _whole(inquiry: Inquiry, claims: Sequence[Claim], length: float) -> Verification:

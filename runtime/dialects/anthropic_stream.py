@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ..errors import ApiError
 from . import anthropic, codec
 from .anthropic import Messages

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, ClassVar, Self
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ...engine.draft import Draft
 from ...engine.prompt import Passage, Prompt
 from ...engine.reprompt.report import Reason
+from ...engine.stages import TextFilter
 from ...engine.verdict import Action
 from .codec import Json, decode_reply
 
@@ -35,7 +36,8 @@ class Dialect(ABC):
         """How many alternatives the client asked for. None if it asked for no logprobs, and -1 for all."""
         self.asked = 0
         """How many alternatives we asked the backend for. 0 if we left the request's logprobs alone."""
-        self.drops_pauses = False
+        self.text_filter: type[TextFilter] | None = None
+        """What the text of each answer passes through, if anything."""
 
     def unstreamed(self) -> Self:
         """Returns a copy of the request that asks for one whole answer."""

@@ -85,8 +85,8 @@ class Chat(ChoicesDialect):
         content = message.get("content")
         if content and not isinstance(content, str):
             content = messages.text_of(content)
-        elif lane.pauses:
-            kept = lane.pauses.feed(content or "", lane.finished)
+        elif lane.text_filter:
+            kept = lane.text_filter.feed(content or "", lane.finished)
             if content or kept:
                 content = message["content"] = kept
         if content:

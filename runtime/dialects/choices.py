@@ -4,9 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_token import PauseFilter
 from ...engine.stages import Segment
 from ..errors import ApiError, ReportedError, bad_response
 from . import codec
@@ -33,7 +32,7 @@ class ChoicesDialect(Dialect):
         return self.single_choice and not self.body.get("stream_options")
 
     def new_lane(self, index: int) -> Lane:
-        return Lane(Segment(index, Draft(), False), PauseFilter() if self.drops_pauses else None)
+        return Lane(Segment(index, Draft(), False), self.text_filter and self.text_filter())
 
     @abstractmethod
     def read_choice(self, choice: Json, lane: Lane, key: str) -> None:

@@ -6,9 +6,8 @@ from uuid import uuid4
 
 from msgspec import structs
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_token import without_pauses
 from ...engine.prompt import Message, Passage, Prompt
 from ...engine.reprompt.report import Reason
 from ...engine.verdict import Action
@@ -136,11 +135,14 @@ class Responses(Dialect):
             draft.calls[len(draft.calls)] = messages.read_call(item)
         draft.refused |= any(part.get("type") == "refusal" for part in objects(item.get("content")))
         for part in text_parts(item):
-            draft.add_text(without_pauses(part["text"]) if self.drops_pauses else part["text"])
+            draft.add_text(self._filtered(part["text"]))
             read_entries(draft, part.get("logprobs") or [])
 
+    def _filtered(self, text: str) -> str:
+        return self.text_filter().feed(text, last=True) if self.text_filter else text
+
     def tidy_response(self, response: Json) -> None:
-        """Undoes our changes in a response: pauses, and logprobs that the client did not ask for."""
+        """Filters a response's text, and removes the logprobs that the client did not ask for."""
         if self.asked and "top_logprobs" in response:
             response["top_logprobs"] = self.body.get("top_logprobs", 0)
         for item in objects(response.get("output")):
@@ -151,9 +153,8 @@ class Responses(Dialect):
             self.tidy_part(part)
 
     def tidy_part(self, part: Json) -> None:
-        """Take out the pauses, and the logprobs that the client did not ask for."""
-        if self.drops_pauses and isinstance(part.get("text"), str):
-            part["text"] = without_pauses(part["text"])
+        if self.text_filter and isinstance(part.get("text"), str):
+            part["text"] = self._filtered(part["text"])
         if self.asked and part.get("logprobs"):
             if self.wanted is None:
                 part["logprobs"] = []

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_token import PauseFilter
 from ...engine.stages import Segment
 from ..errors import ApiError, ReportedError, bad_response
 from . import codec
@@ -27,7 +26,7 @@ class ResponsesStream(Stream):
     def __init__(self, dialect: Responses) -> None:
         super().__init__()
         self._dialect = dialect
-        self._lane = Lane(Segment(0, Draft(), False), PauseFilter() if dialect.drops_pauses else None)
+        self._lane = Lane(Segment(0, Draft(), False), dialect.text_filter and dialect.text_filter())
         self._in_reasoning = False
         self._last_delta: Json = {}
         self._closing: list[Event] = []
@@ -38,7 +37,7 @@ class ResponsesStream(Stream):
     def read(self, head: bytes, payload: Json) -> Sequence[Event]:
         kind = str(payload.get("type"))
         if kind in _TERMINAL and not self._lane.finished:
-            return (*self._pause_remainder(), self._read_terminal(head, payload))
+            return (*self._held_by_filter(), self._read_terminal(head, payload))
         if kind in _OPENING and isinstance(response := payload.get("response"), dict):
             self._dialect.tidy_response(response)
             return (Event(head, payload, self._lane if response.get("output") else None),)
@@ -46,7 +45,7 @@ class ResponsesStream(Stream):
             self._read_delta(head, payload) if kind == TEXT_DELTA else self._read_other(head, payload, kind)
         )
         if kind in _CLOSING and event.kind == "other" and self._last_delta:
-            remainder = self._pause_remainder()
+            remainder = self._held_by_filter()
             self._closing.append(event)
             return remainder
         if not self._closing:
@@ -58,8 +57,8 @@ class ResponsesStream(Stream):
         lane, text = self._lane, payload.get("delta")
         if not isinstance(text, str):
             raise bad_response("a text event without text")
-        if lane.pauses:
-            text = payload["delta"] = lane.pauses.feed(text)
+        if lane.text_filter:
+            text = payload["delta"] = lane.text_filter.feed(text)
         lane.draft.add_text(text)
         read_entries(lane.draft, payload.get("logprobs") or [])
         self._dialect.tidy_part(payload)
@@ -96,8 +95,8 @@ class ResponsesStream(Stream):
         lane.finished = True
         return Event(head, payload, lane, "last")
 
-    def _pause_remainder(self) -> Sequence[Event]:
-        text = self._lane.pauses.feed("", last=True) if self._lane.pauses else ""
+    def _held_by_filter(self) -> Sequence[Event]:
+        text = self._lane.text_filter.feed("", last=True) if self._lane.text_filter else ""
         if not text:
             return ()
         self._lane.draft.add_text(text)

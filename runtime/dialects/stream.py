@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from ...engine.decision import Delivery
+from ...engine.delivery import Delivery
 from ...engine.draft import Draft
-from ...engine.pause_token import PauseFilter
-from ...engine.stages import Segment
+from ...engine.stages import Segment, TextFilter
 from ..errors import ApiError, BackendFault
 from . import codec
 from .codec import Json
@@ -77,7 +76,7 @@ class Lane:
     """The state of one choice while a response is read: its draft, and its events that are held back."""
 
     segment: Segment
-    pauses: PauseFilter | None = None
+    text_filter: TextFilter | None = None
     finished: bool = False
     begun: bool = False
     introduced: bool = False

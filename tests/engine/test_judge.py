@@ -10,15 +10,16 @@ from msgspec import structs
 
 from comeagain.engine import calibration
 from comeagain.engine.answer import Alternative, Answer, Call, Token
-from comeagain.engine.decision import CLEARED_BY_JUDGE, decide, expose
+from comeagain.engine.decision import CLEARED_BY_JUDGE, decide
+from comeagain.engine.delivery import expose
 from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import BackendError
 from comeagain.engine.findings import Detection, Findings, Judgement, Verification
 from comeagain.engine.judge import COARSE, SUREST, Grade, Judge, hearing_of, read_explanation
 from comeagain.engine.odds import as_score
-from comeagain.engine.policy import Policy
+from comeagain.engine.policy import Grounding, Policy
 from comeagain.engine.prompt import Message, Passage, Prompt, ToolCall
-from comeagain.engine.stages import Grounding, Sampled, Turn
+from comeagain.engine.stages import Sampled, Turn
 from comeagain.engine.verdict import JudgeReport, Span
 from comeagain.engine.verify.report import EvidenceReport, SentenceCheck
 from support.citations import DOGS, NUMBERED, Check
@@ -95,7 +96,7 @@ async def test_a_model_that_failed_the_exam_clears_nothing():
 
 
 async def shown(prompt, answer, passages=(), **grounding):
-    hearing = await hearing_of(Turn(prompt, None, grounding=Grounding(**grounding)), Says(), answer, passages)
+    hearing = await hearing_of(Says(), prompt, Grounding(**grounding), answer, passages)
     return [*hearing.prompt.messages, *hearing.turns], hearing.origins
 
 

@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comeagain.engine.answer import Answer
-from comeagain.engine.decision import act, decide
+from comeagain.engine.decision import decide
+from comeagain.engine.delivery import act
 from comeagain.engine.detect import load_detector
+from comeagain.engine.draft import Draft
 from comeagain.engine.findings import NOT_NEEDED, Consistency, Detection, Findings, Verification
 from comeagain.engine.policy import REPLACEMENT, Policy
 from comeagain.engine.prompt import Prompt
-from comeagain.engine.stages import Attempt
+from comeagain.engine.stages import Attempt, Segment
 from comeagain.engine.verdict import Unchecked
 from comeagain.proxy import Settings
 from support.backend import answering, chunk, entries, frame, plain, response
@@ -225,7 +227,8 @@ def test_what_did_not_finish_is_never_clear_and_is_withheld(found):
     assert bool(verdict.unchecked) == unfinished
     if unfinished:
         assert verdict.outcome != "clear"
-        assert act(policy, Prompt.of("Who?"), Attempt(Answer("Me."), verdict)).kind == "block"
+        attempt, segment = Attempt(Answer("Me."), found, policy, sent=0), Segment(0, Draft(), True)
+        assert act(attempt, segment, Prompt.of("Who?")).kind == "block"
 
 
 @settings(max_examples=500)
@@ -233,4 +236,7 @@ def test_what_did_not_finish_is_never_clear_and_is_withheld(found):
 def test_evidence_that_a_client_could_have_written_never_lifts_a_flag(found):
     policy = Policy(DETECTOR, action="block")
     without = decide(Findings(found.detection, found.consistency, found.verification), policy)
-    assert policy.acts_on(decide(found, policy)) >= policy.acts_on(without)
+    verdict = decide(found, policy)
+    assert policy.acts_on(verdict.flagged, verdict.unchecked) >= policy.acts_on(
+        without.flagged, without.unchecked
+    )

@@ -14,8 +14,10 @@ from aiohttp import web
 
 from comeagain import Guard, Settings
 from comeagain.engine.policy import MAX_PASSAGES, NOTICE
+from comeagain.engine.prompt import Prompt
 from comeagain.proxy import relay
 from comeagain.proxy.relay import CROWD, Pacer
+from comeagain.training.journal import deliver
 from support.backend import answering, chat, chunk, entries, error, frame, plain
 from support.exchanges import GUESS, PATHS, SURE, ask, request_body, whole_and_streamed
 from support.proxy import payloads, raw_request, serve_process, wait_until
@@ -179,9 +181,9 @@ def test_our_own_requests_are_sent_again_to_a_model_that_refuses_max_tokens(star
 
     async def complete():
         async with Guard(Settings(upstream=backend.url)) as guard:
-            return await guard.complete(request_body(max_tokens=9))
+            return await deliver(guard.pipeline(Prompt.of("Who?"), max_tokens=9))
 
-    assert asyncio.run(complete())[1].answer.text == SURE and backend.bodies[-1]["max_completion_tokens"] == 9
+    assert asyncio.run(complete()).answer.text == SURE and backend.bodies[-1]["max_completion_tokens"] == 9
     assert start().post(CHAT, json=request_body(max_tokens=9)).status_code == 400
 
 

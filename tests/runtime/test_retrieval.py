@@ -7,8 +7,9 @@ import pytest
 
 from comeagain import Settings
 from comeagain.engine.errors import ComeAgainError, Overloaded
+from comeagain.engine.policy import Grounding
 from comeagain.engine.prompt import Message, Prompt
-from comeagain.engine.stages import Grounding, Turn
+from comeagain.engine.stages import Turn
 from comeagain.runtime import retrieval
 from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, choose_embeddings, open_indexer
 
@@ -36,7 +37,7 @@ async def search(folder, *said, worker=None):
 
     messages = tuple(Message("assistant" if n % 2 else "user", text) for n, text in enumerate(said))
     turn = Turn(Prompt(messages), None, grounding=Grounding(index=str(folder)))
-    return await retrieval.build(Settings(index=folder), work)(turn, 300)
+    return await retrieval.build(Settings(index=folder), work).open()(turn, 300)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import re
 
 from comeagain.engine.answer import Answer
-from comeagain.engine.stages import Grounding, Turn
+from comeagain.engine.policy import Grounding
+from comeagain.engine.stages import Turn
 from comeagain.engine.verify.checker import Checker, Load
 from comeagain.engine.verify.reading import CLASSES, Risk, Risks, Threshold
 from comeagain.engine.verify.search import Search
-from comeagain.engine.verify.verifier import EvidenceVerifier
+from comeagain.engine.verify.verifier import EvidenceStage
 
 DOGS = "Dogs travel free in the lounge."
 BIKES = "Bicycles cost nine euros each way."
@@ -39,7 +40,7 @@ class Check:
 
     def __init__(self, prompt, **grounding):
         self.checker = WordChecker()
-        self._verifier = EvidenceVerifier(Checker(self.checker, "scripted"), Search(), 60)
+        self._verifier = EvidenceStage(Checker(self.checker, "scripted"), Search(), 60).open()
         self._turn = Turn(prompt, None, grounding=Grounding(**grounding))
 
     async def __call__(self, answer, end=None):

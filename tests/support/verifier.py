@@ -6,7 +6,7 @@ from comeagain.engine.prompt import Passage
 from comeagain.engine.verify.checker import Checker, Load
 from comeagain.engine.verify.reading import CLASSES, Risk, Risks, Threshold
 from comeagain.engine.verify.search import Search, SourceError
-from comeagain.engine.verify.verifier import EvidenceVerifier
+from comeagain.engine.verify.verifier import EvidenceStage
 
 WORDS = {
     "1915": "contradicted",
@@ -52,6 +52,10 @@ class Source:
         return self.passages
 
 
-def verifier(model=None, source=None, deadline=60):
+def stage(model=None, source=None, deadline=60):
     search = Search(index=source and (lambda folder: source))
-    return EvidenceVerifier(Checker(model or Model(), "scripted"), search, deadline)
+    return EvidenceStage(Checker(model or Model(), "scripted"), search, deadline)
+
+
+def verifier(*arguments, **options):
+    return stage(*arguments, **options).open()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ...engine.stages import TRUSTED
+from ...engine.prompt import TRUSTED
 from ...engine.text import sentence_ends
 from ...engine.verify.conversation import pieces_of, question_of
 from ...engine.verify.corpus import Corpus

@@ -216,5 +216,5 @@ def describe_left_out(left_out: dict[str, int]) -> str:
 async def answer_cases(settings: Settings, cases: Sequence[Case], kept: Path) -> list[Recording]:
     """Get the backend's answers and logprobs for the cases, caching them in the file `kept`."""
     async with Guard(settings.model_copy(update={"reprompt": "off", "evidence": "off"})) as guard:
-        model = guard.pipeline(Prompt(()), await guard.model_name()).turn.model
+        model = await guard.backend()
         return [case.graded for case in await Answering(kept).by_model("Answering", model, RANKS, cases)]

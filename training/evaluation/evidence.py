@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar, get_args
 from ...engine.draft import Draft
 from ...engine.errors import ComeAgainError
 from ...engine.pipeline import Pipeline
-from ...engine.policy import Policy
-from ...engine.prompt import Prompt
-from ...engine.stages import TRUSTED, Attempt, RepromptMode
+from ...engine.policy import Policy, RepromptMode
+from ...engine.prompt import TRUSTED, Prompt
+from ...engine.stages import Attempt
 from ...engine.text import Range, function_words, language_of, stem, words
 from ...engine.verdict import Verdict
 from ...engine.verify.conversation import pieces_of
@@ -132,11 +132,12 @@ async def check(pipeline: Pipeline, case: Labelled) -> Checked:
     draft = case.recorded or Draft()
     if not case.recorded:
         draft.add_text(case.answer)
-    attempt = await pipeline.judge(draft)
+    attempt = await pipeline.checks.check(draft)
     _require_checked(attempt)
     # An answer with nothing to check is not flagged, so it ranks lowest.
     scores = {"Score": attempt.verdict.score or 0}
-    if case.recorded and (findings := attempt.findings):
+    if case.recorded:
+        findings = attempt.findings
         scores["Evidence alone"] = (findings.verification and findings.verification.score) or 0
         scores["Logprobs alone"] = findings.detection.score or 0
     scores |= {"New words": new_words(case), "Length": len(case.answer)}
@@ -268,7 +269,7 @@ async def measure_repair(
                 policy = replace(guard.policies.of(model), reprompt=mode)
                 pipeline = journal.pipeline(guard, question, model, policy)
                 if mode == "on-flag":
-                    pipeline.stages = replace(pipeline.stages, reprompter=None)
+                    pipeline = replace(pipeline, stages=replace(pipeline.stages, reprompter=None))
                 _require_checked(attempt := await deliver(pipeline))
                 return attempt
 

@@ -18,13 +18,13 @@ from msgspec import Struct
 
 from ...engine.errors import ComeAgainError
 from ...engine.pipeline import Pipeline
+from ...engine.policy import RepromptMode
 from ...engine.prompt import Prompt
 from ...engine.reprompt.choice import lowest_risk
 from ...engine.reprompt.pauses import BANDS, Tagger, measure
 from ...engine.reprompt.report import Candidate
 from ...engine.reprompt.rewording import Cache, Rewording, Tools
 from ...engine.reprompt.stage import Reprompting
-from ...engine.stages import RepromptMode
 from ...engine.text import words
 from ...engine.verdict import Category
 from ...runtime import reprompt
@@ -58,10 +58,9 @@ class Trial:
 
     async def served(self, mode: RepromptMode, **options: Any) -> Result:
         """Answer as the proxy would, in this reprompting mode and with these options."""
-        pipeline = self.pipeline
-        pipeline.policy = replace(pipeline.policy, reprompt=mode)
-        pipeline.stages = replace(pipeline.stages, reprompter=Reprompting(self._tools(**options)))
-        attempt = await deliver(pipeline)
+        policy = replace(self.pipeline.policy, reprompt=mode)
+        stages = replace(self.pipeline.stages, reprompter=Reprompting(self._tools(**options)))
+        attempt = await deliver(replace(self.pipeline, policy=policy, stages=stages))
         report = attempt.verdict.reprompt
         if report and report.reason in ("backend_error", "error"):
             raise ComeAgainError("Reprompting failed, as the log says. Run the command again to go on.")
@@ -107,7 +106,7 @@ class Trial:
             )
             drafts = (Recording.of(question, model.name, answer).draft for answer in sampled.answers)
             _, best = lowest_risk(
-                question.prompt, best, [await self.pipeline.judge(draft) for draft in drafts]
+                question.prompt, best, [await self.pipeline.checks.check(draft) for draft in drafts]
             )
         return self._result(best.answer.text)
 

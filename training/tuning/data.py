@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from ...engine.errors import ComeAgainError
 from ...engine.grading import is_right
-from ...engine.pause_token import PAUSE
+from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Tagger, find_sites
 from ...engine.text import sentences
 from ...models.tuned import Recipe

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from ...engine.errors import ComeAgainError
-from ...engine.pause_token import PAUSE
+from ...engine.reprompt.pause_token import PAUSE
 from ...models.loading import inference_dtype, load_pretrained, load_tokenizer
 from ...models.tuned import Method, Recipe
 from .adapters import add_adapters, merge_adapters

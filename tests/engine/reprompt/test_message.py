@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comeagain.engine.pause_token import PAUSE
 from comeagain.engine.reprompt.message import buried_question, protected_ranges, rewordable_question
+from comeagain.engine.reprompt.pause_token import PAUSE
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.engine.text import words
 from comeagain.models.language import Language

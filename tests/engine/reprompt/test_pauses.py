@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comeagain.engine.pause_token import PAUSE
+from comeagain.engine.reprompt.pause_token import PAUSE
 from comeagain.engine.reprompt.pauses import DEFAULT_CUTS, Cuts, Pauser, Word, abstractness, fit_cuts
 from comeagain.models.language import Language
 

@@ -5,14 +5,17 @@ import msgspec
 import pytest
 
 from comeagain.engine.answer import Answer, Token
+from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import BackendError, Overloaded
-from comeagain.engine.pause_token import PAUSE
+from comeagain.engine.findings import Detection, Findings
+from comeagain.engine.policy import Policy
 from comeagain.engine.prompt import Message, Prompt
+from comeagain.engine.reprompt.pause_token import PAUSE
 from comeagain.engine.reprompt.report import RepromptReport
 from comeagain.engine.reprompt.rewording import ANSWER_TOKENS, MARKUP_TOKENS, Cache, Options, Tools
 from comeagain.engine.reprompt.stage import MAX_MESSAGE, Admission, Reprompting
 from comeagain.engine.stages import Attempt, Sampled, Spent, Tokenized, Turn
-from comeagain.engine.verdict import Unchecked, Verdict
+from comeagain.engine.verdict import Unchecked
 from support.reprompting import FAITHFUL, QUESTION, WORKER, paraphrases_for
 
 pytestmark = pytest.mark.anyio
@@ -71,11 +74,13 @@ def turn(message=QUESTION, owner="", **model):
     return Turn(Prompt.of(message), Model(**model), owner)
 
 
-def attempt(score, text="The Seine.", truncated=False, threshold=0.5, **more):
-    verdict = Verdict(
-        score=score, flagged=score and score >= threshold, threshold=threshold, detector="test", **more
-    )
-    return Attempt(Answer(text, truncated=truncated), verdict)
+POLICY = Policy(load_detector("default"))
+
+
+def attempt(score, text="The Seine.", truncated=False, threshold=0.5, unchecked=()):
+    detection = Detection(score=score, threshold=threshold, unchecked=list(unchecked))
+    detection.reason = "not_factual" if score is None else None
+    return Attempt(Answer(text, truncated=truncated), Findings(detection), POLICY)
 
 
 def asking(*attempts):
@@ -188,8 +193,7 @@ async def test_with_no_paraphrases_always_changes_no_word():
 
 @pytest.mark.parametrize(("budget", "calls", "reason"), [(150, 0, "over_budget"), (350, 4, "original_best")])
 async def test_always_tries_only_the_wordings_that_the_budget_pays_for(budget, calls, reason):
-    asked = turn("Lyon is old. " * 30 + QUESTION)
-    asked.budget = budget
+    asked = Turn(Prompt.of("Lyon is old. " * 30 + QUESTION), Model(), budget=budget)
     report = await stage(selection="confidence", restatements=3).rewrite(asked)
     assert (len(asked.model.prompts), report.reason) == (calls, reason)
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comeagain.engine.prompt import Message, Prompt
-from comeagain.engine.stages import TRUSTED
+from comeagain.engine.prompt import TRUSTED, Message, Prompt
 from comeagain.engine.verify.catalog import Catalog
 from comeagain.engine.verify.chunks import layout_of
 from comeagain.engine.verify.conversation import pieces_of

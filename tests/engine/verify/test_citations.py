@@ -12,8 +12,7 @@ from comeagain.engine.detect import load_detector
 from comeagain.engine.findings import Detection, Findings
 from comeagain.engine.markup import without_markdown
 from comeagain.engine.policy import Policy
-from comeagain.engine.prompt import Message, Prompt, ToolCall
-from comeagain.engine.stages import TRUSTED
+from comeagain.engine.prompt import TRUSTED, Message, Prompt, ToolCall
 from comeagain.engine.text import sentence_ends
 from comeagain.engine.verdict import Verdict
 from comeagain.engine.verify.audit import MOST_READS, cited_in

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from comeagain.engine.policy import Grounding
 from comeagain.engine.prompt import Message, Passage, Prompt
-from comeagain.engine.stages import Grounding, Turn
+from comeagain.engine.stages import Turn
 from comeagain.engine.verify.search import (
     HEADING_CHARACTERS,
     PASSAGE_CHARACTERS,
@@ -42,7 +43,7 @@ def test_a_query_holds_the_last_turns_as_plain_text():
 
 async def test_a_source_that_fails_or_hangs_is_named_and_the_others_count():
     search = Search([Source("Slow", seconds=60), Source("Odd", error=SourceError("broke"))], Source)
-    assert await search(turn(), 0.5) == (
+    assert await search.open()(turn(), 0.5) == (
         [Passage("It sank.", "folder")],
         ["Slow did not answer in time.", "Odd broke."],
     )
@@ -50,7 +51,7 @@ async def test_a_source_that_fails_or_hangs_is_named_and_the_others_count():
 
 async def test_a_turn_asks_once_and_a_claim_never_goes_to_the_web():
     web, index, own = Source("web"), Source("index"), turn()
-    search = Search([web], lambda folder: index)
+    search = Search([web], lambda folder: index).open()
     for claim in (None, None, "In 1912."):
         await search(own, 5, claim)
     assert (web.asked, index.asked) == (["When?"], ["When?", "In 1912."])
@@ -58,7 +59,7 @@ async def test_a_turn_asks_once_and_a_claim_never_goes_to_the_web():
 
 async def test_only_trusted_sources_are_asked():
     search = Search([Source("web")], Source)
-    assert [each.source for each in (await search(turn(trusted={"index"}), 5)).passages] == ["folder"]
+    assert [each.source for each in (await search.open()(turn(trusted={"index"}), 5)).passages] == ["folder"]
     assert not search.covers(turn(trusted={"context"}))
 
 

@@ -6,13 +6,14 @@ import pytest
 from msgspec import structs
 
 from comeagain.engine.answer import Answer, Call
+from comeagain.engine.policy import Grounding
 from comeagain.engine.prompt import Message, Passage, Prompt, ToolCall
-from comeagain.engine.stages import Grounding, Turn
+from comeagain.engine.stages import Turn
 from comeagain.engine.verdict import Unchecked
 from comeagain.engine.verify.checker import Load
 from comeagain.engine.verify.corpus import MOST_WINDOWS
 from support.evidence import SHIP, WHEN
-from support.verifier import Model, Source, shown, verifier
+from support.verifier import Model, Source, shown, stage, verifier
 
 pytestmark = pytest.mark.anyio
 
@@ -220,10 +221,10 @@ async def test_other_languages_go_to_the_multilingual_checker():
 
 async def test_evidence_is_sent_ahead_of_the_answer():
     model, asked = Model(), turn(SYSTEM)
-    built = verifier(model)
+    built = stage(model)
     built.read_ahead(asked)
     await asyncio.gather(*built._reading_ahead)
-    await verify(RIGHT, asked, built)
+    await verify(RIGHT, asked, built.open())
     ahead, check = model.jobs
     assert (ahead.windows, ahead.stretch.text) == (check.windows, "")
 

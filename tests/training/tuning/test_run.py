@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.pause_token import PAUSE
+from comeagain.engine.reprompt.pause_token import PAUSE
 from comeagain.models.tuned import read_record
 from comeagain.training.tuning import training
 from support.tuning import tiny_recipe, tune, write_model

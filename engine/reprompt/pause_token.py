@@ -24,3 +24,8 @@ class PauseFilter:
         cut = unfinished.start() if unfinished and not last else len(text)
         self._held = text[cut:]
         return without_pauses(text[:cut])
+
+
+def echo_filter(original: str, sent: str | None) -> type[PauseFilter] | None:
+    """The filter that an answer needs if the question `sent` took the place of `original`, or None."""
+    return PauseFilter if sent is not None and sent.count(PAUSE) > original.count(PAUSE) else None

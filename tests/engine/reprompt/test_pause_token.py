@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comeagain.engine.pause_token import PauseFilter, without_pauses
+from comeagain.engine.reprompt.pause_token import PauseFilter, without_pauses
 
 
 @given(st.lists(st.sampled_from([" [PAUSE]", "[PAUSE]", "[", " [PA", "a", " ", "]"]), max_size=8), st.data())
