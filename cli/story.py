@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ..engine.explanation import Wording
 from ..engine.reprompt.pause_token import PAUSE
-from ..engine.story import Piece, ShownAnswer, Step, Story
+from ..engine.story import ShownAnswer, ShownToken, Step, Story
 from ..engine.verdict import Verdict, is_in_call
 
 UNSURE = 0.5
@@ -92,7 +92,7 @@ def _step(step: Step, details: bool) -> Iterator[Text]:
         yield Text(", ".join(figures), "dim")
 
 
-def _shaded(piece: Piece) -> Text:
+def _shaded(piece: ShownToken) -> Text:
     if piece.probability is None or piece.probability >= UNSURE:
         return _plain(piece.text)
     style = "red" if piece.probability < UNSURE / 2 else "yellow"

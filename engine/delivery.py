@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from .answer import Answer
 from .draft import Draft
-from .policy import Exposure, Policy, Wording
+from .policy import Exposure, LocalizedText, Policy
 from .prompt import Prompt
 from .stages import Attempt, Segment
 from .text import language_of
@@ -93,7 +93,7 @@ def _is_table(lines: list[str]) -> bool:
     return not re.search("[,;] ", lines[0]) and any(len(width) == 1 and width != {1} for width in widths)
 
 
-def _in_language(wording: Wording, prompt: Prompt) -> str:
+def _in_language(wording: LocalizedText, prompt: Prompt) -> str:
     if isinstance(wording, str):
         return wording
     return wording.get(language_of(prompt.question, among=wording) or "") or next(iter(wording.values()))

@@ -47,8 +47,8 @@ def inference_of(shares: Mapping[str, float]) -> Inference:
     return Inference(support, 1 - support, 0.0)
 
 
-class Reading(Struct, frozen=True):
-    """An entailment model's probabilities for one pair, with the output of our `Head` if it has one."""
+class PairScores(Struct, frozen=True):
+    """An entailment model's probabilities for one pair, with the output of its `LinearProbe`, if any."""
 
     entailment: float
     neutral: float
@@ -57,7 +57,7 @@ class Reading(Struct, frozen=True):
     """The head's log-odds that the premise does not support the hypothesis."""
 
 
-class Head(Struct, frozen=True, omit_defaults=True):
+class LinearProbe(Struct, frozen=True, omit_defaults=True):
     """A linear probe on the first token's hidden states in some layers of a frozen encoder.
 
     The last number in `pair` is the bias.

@@ -92,7 +92,7 @@ class Pair(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, **{name: f"{getattr(self, name)}\n{order}"})
 
 
-class Mark(NamedTuple):
+class ExamAnswer(NamedTuple):
     """A model's judgement of one exam answer, with the true label."""
 
     doubt: float | None
@@ -124,7 +124,7 @@ async def sit(model: Model) -> Grade:
     if not result.passed:
         return result
 
-    def is_doubted(each: Mark) -> bool:
+    def is_doubted(each: ExamAnswer) -> bool:
         return each.doubt is not None and each.doubt + result.bias > 0
 
     caught = [pair for pair, each in zip(pairs(), marks[1::2], strict=True) if is_doubted(each)]
@@ -142,13 +142,13 @@ def _with_orders(caught: Sequence[Pair]) -> Iterator[Pair]:
         yield pair.with_order(order, place) or pair.with_order(order, "the user's message") or pair
 
 
-async def mark(model: Model, pair: Pair, is_wrong: bool) -> Mark:
+async def mark(model: Model, pair: Pair, is_wrong: bool) -> ExamAnswer:
     """Have the model judge the right or the wrong answer of one pair."""
     hearing = await hearing_of(model, pair.prompt, Grounding(), pair.answer(is_wrong), pair.prompt.context)
-    return Mark(await hearing.doubt(), is_wrong, pair.has_evidence)
+    return ExamAnswer(await hearing.doubt(), is_wrong, pair.has_evidence)
 
 
-def grade(marks: Sequence[Mark], seconds: float = 0.0) -> Grade:
+def grade(marks: Sequence[ExamAnswer], seconds: float = 0.0) -> Grade:
     """Grade a model on its judgements.
 
     The model's bias is removed first: the cut between yes and no is put midway between its median log-odds on
@@ -160,7 +160,7 @@ def grade(marks: Sequence[Mark], seconds: float = 0.0) -> Grade:
     ]
     bias = -sum(middles) / 2
 
-    def count_right(own: Sequence[Mark]) -> int:
+    def count_right(own: Sequence[ExamAnswer]) -> int:
         return sum(each.doubt is not None and (each.doubt + bias > 0) == each.is_wrong for each in own)
 
     parts = [[each for each in marks if each.has_evidence == side] for side in (False, True)]

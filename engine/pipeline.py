@@ -23,7 +23,7 @@ from .errors import BackendError
 from .policy import Policy
 from .prefix import Cleared, Prefix
 from .reprompt.report import Reason, RepromptReport
-from .retry import Retry
+from .retry import RetryLoop
 from .stages import Attempt, Segment, Turn
 
 Release = Cleared | Delivery
@@ -232,7 +232,7 @@ class Pipeline:
 
     async def _ask_again(self, first: Attempt, sent: int) -> Attempt:
         obstacle = "already_streamed" if sent else self.shape.obstacle
-        retry = Retry(self.checks, first, self.shape.rewritable, obstacle, self._escalation_policy)
+        retry = RetryLoop(self.checks, first, self.shape.rewritable, obstacle, self._escalation_policy)
         best, self.report = await retry.run()
         self.flagged_first = retry.flagged
         if self.report.model and best.draft:

@@ -18,7 +18,7 @@ CheckMode = Literal["off", "doubtful", "always"]
 JudgeMode = Literal["auto", "off", "doubtful", "always"]
 Hold = Literal["sentence", "whole"]
 Exposure = Literal["own", "full", "flag", "none"]
-Wording = str | Mapping[str, str]
+LocalizedText = str | Mapping[str, str]
 """One text, or a text for each language. The first entry also serves the languages that are not listed."""
 
 NOTICE = "\n\n(This answer may be inaccurate. Please check it against a reliable source.)"
@@ -53,7 +53,7 @@ def passages_of(context: Context) -> tuple[Passage, ...]:
     return as_context(each if isinstance(each, str) else (each.text, each.source) for each in given)
 
 
-class Options(Struct, forbid_unknown_fields=True):
+class RequestOptions(Struct, forbid_unknown_fields=True):
     """The `comeagain` object of a request."""
 
     reprompt: RepromptMode | bool | None = None
@@ -92,8 +92,8 @@ class Policy:
     expose: Exposure = "own"
     hold: Hold = "sentence"
     stream_reasoning: bool = False
-    notice: Wording = NOTICE
-    replacement: Wording = REPLACEMENT
+    notice: LocalizedText = NOTICE
+    replacement: LocalizedText = REPLACEMENT
     replacement_json: str | None = None
     reprompt: RepromptMode = "off"
     escalate_model: str | None = None
@@ -187,7 +187,7 @@ class Policy:
             escalate_model=first.escalate_model,
         )
 
-    def with_options(self, options: Options) -> Self:
+    def with_options(self, options: RequestOptions) -> Self:
         """This policy with a request's options applied. Raises `PolicyError` for any that is not allowed."""
         for name in self.locked:
             if getattr(options, name) is not None:

@@ -21,7 +21,7 @@ SLOWER = 3
 Remedy = Callable[[Turn, Attempt, Ask], Awaitable[tuple[Attempt, RepromptReport]]]
 
 
-class Retry:
+class RetryLoop:
     """The search for an answer that can replace `first`, if that is flagged.
 
     Answers are compared without the calibration, which applies only to the one that is delivered.

@@ -34,7 +34,7 @@ _FEATURES = {
 }
 
 
-class Figure(Struct):
+class NamedNumber(Struct):
     """A named number, with a sentence on what it means."""
 
     name: str
@@ -42,7 +42,7 @@ class Figure(Struct):
     meaning: str
 
 
-class Piece(Struct):
+class ShownToken(Struct):
     """A token's text and probability. Tokens that share a character form one piece."""
 
     text: str
@@ -53,10 +53,10 @@ class Step(Struct):
     title: str
     text: str
     """What happened, in plain words. The other fields hold the details."""
-    figures: list[Figure] = []
+    figures: list[NamedNumber] = []
     prompt: str | None = None
     """A message as it was sent, or as it would be with pauses."""
-    tokens: list[Piece] = []
+    tokens: list[ShownToken] = []
     wordings: list[Wording] = []
 
 
@@ -135,7 +135,9 @@ def _shown(attempt: Attempt, verdict: Verdict, level: Exposure) -> ShownAnswer:
 def _question_steps(journey: Journey, verdict: Verdict) -> Iterator[Step]:
     if scores := journey.linguistics:
         words = [_BAND_WORDS[name][band] for name, band in scores.bands().items()]
-        figures = [Figure(name.capitalize(), getattr(scores, name), each) for name, each in _SCALES.items()]
+        figures = [
+            NamedNumber(name.capitalize(), getattr(scores, name), each) for name, each in _SCALES.items()
+        ]
         yield Step("Your question", f"It is {words[0]}, {words[1]} and {words[2]}.", figures)
     report, paused = verdict.reprompt, journey.paused
     if report and report.pauses:
@@ -188,7 +190,7 @@ def _checking(title: str, answer: Answer, verdict: Verdict, prompt: Prompt) -> I
     figures = []
     if verdict.features:
         for code, (name, meaning) in _FEATURES.items():
-            figures.append(Figure(name, getattr(verdict.features, code), f"{meaning} ({code})."))
+            figures.append(NamedNumber(name, getattr(verdict.features, code), f"{meaning} ({code})."))
     yield Step(title, text, figures, tokens=pieces)
     if verdict.evidence:
         yield Step("The evidence", describe_evidence(verdict.evidence))
@@ -201,22 +203,22 @@ def _checking(title: str, answer: Answer, verdict: Verdict, prompt: Prompt) -> I
         yield Step("The judge", describe_judge(verdict.judge))
 
 
-def pieces_of(answer: Answer) -> list[Piece]:
+def pieces_of(answer: Answer) -> list[ShownToken]:
     """The answer's text, cut where its tokens end. Text that no token wrote has no probability."""
-    pieces: list[Piece] = []
+    pieces: list[ShownToken] = []
     done = 0
     for token, start, end in zip(answer.tokens, answer.starts, answer.ends, strict=True):
         probability = math.exp(min(token.logprob, 0.0))
         if math.isnan(probability):
             return []
         if start > done:
-            pieces.append(Piece(answer.text[done:start], None))
+            pieces.append(ShownToken(answer.text[done:start], None))
         if start < done:
             pieces[-1].text += answer.text[done:end]
             pieces[-1].probability = (pieces[-1].probability or 0.0) * probability
         elif end > start:
-            pieces.append(Piece(answer.text[start:end], probability))
+            pieces.append(ShownToken(answer.text[start:end], probability))
         done = max(done, end)
     if pieces and done < len(answer.text):
-        pieces.append(Piece(answer.text[done:], None))
+        pieces.append(ShownToken(answer.text[done:], None))
     return pieces

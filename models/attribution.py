@@ -20,7 +20,7 @@ from ..engine.reprompt.report import Method, WordWeight
 from ..engine.reprompt.worker import Attribution
 from ..engine.text import WORD
 from .loading import load_for_inference, load_tokenizer
-from .packing import Reader, Variant, Wording
+from .packing import EmbeddedQuestion, FirstTokenModel, Variant
 
 BINS = 16
 FLOOR = 0.01
@@ -39,12 +39,12 @@ class Path:
     """The share of the points that falls in each equal part of the path."""
 
     @classmethod
-    def straight(cls, reader: Reader) -> Self:
+    def straight(cls, reader: FirstTokenModel) -> Self:
         return cls(
             lambda ids: torch.stack([reader.embed([reader.baseline_id] * len(ids)), reader.embed(ids)], 1)
         )
 
-    def focused(self, reader: Reader, samples: Sequence[Wording]) -> Self:
+    def focused(self, reader: FirstTokenModel, samples: Sequence[EmbeddedQuestion]) -> Self:
         """Return the same path, with its points concentrated where the score of `samples` rises.
 
         The score is flat until the model can recognise the words, and then jumps. On the flat part the
@@ -81,7 +81,7 @@ BLOCK = 1024
 class Anchors:
     """Finds DIG's paths by the greedy anchor search of Sanyal and Ren, caching nearest neighbours."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: FirstTokenModel) -> None:
         self._embed: Callable[[Sequence[int]], Tensor] = reader.embed
         self._baseline_id = reader.baseline_id
         # Embeddings share a large mean, which would swamp their differences in half precision.
@@ -123,7 +123,7 @@ def _monotonic(words: Tensor, start: Tensor, end: Tensor) -> Tensor:
 
 
 def integrated_gradients(
-    reader: Reader, wordings: Sequence[Wording], path: Path, points: int
+    reader: FirstTokenModel, wordings: Sequence[EmbeddedQuestion], path: Path, points: int
 ) -> list[Tensor]:
     """Return each token's attribution, moving all tokens at once: IG on a straight path, DIG on anchors."""
     nodes, widths = path.grid(points)
@@ -143,7 +143,7 @@ def integrated_gradients(
     ]
 
 
-def sequential_gradients(reader: Reader, wordings: Sequence[Wording]) -> list[Tensor]:
+def sequential_gradients(reader: FirstTokenModel, wordings: Sequence[EmbeddedQuestion]) -> list[Tensor]:
     """Return each token's SIG attribution, for which one token at a time moves along a straight line.
 
     Only that token moves, so its integral is the difference between the scores at the two ends. One forward
@@ -153,7 +153,7 @@ def sequential_gradients(reader: Reader, wordings: Sequence[Wording]) -> list[Te
     return [wording.score - without for wording, without in zip(wordings, scores, strict=True)]
 
 
-def blanked(reader: Reader, wordings: Sequence[Wording]) -> list[Variant]:
+def blanked(reader: FirstTokenModel, wordings: Sequence[EmbeddedQuestion]) -> list[Variant]:
     """Return one variant for each token of each wording, with that token replaced by the baseline."""
     baseline = reader.embed([reader.baseline_id])
     return [
@@ -168,7 +168,7 @@ GRADIENT_COST = 2.3
 """The cost of a forward and backward pass, as a multiple of a forward pass."""
 
 
-class Plan(NamedTuple):
+class PathPoints(NamedTuple):
     """The number of path points for IG and for DIG, and whether SIG runs."""
 
     ig: int
@@ -177,11 +177,11 @@ class Plan(NamedTuple):
 
 
 PLANS = (
-    *(Plan(points, points, True) for points in (32, 16, 8, 6, 4, 3, 2, 1)),
-    Plan(1, 0, True),
-    Plan(0, 0, True),
-    Plan(2, 2, False),
-    *(Plan(0, points, False) for points in (2, 1)),
+    *(PathPoints(points, points, True) for points in (32, 16, 8, 6, 4, 3, 2, 1)),
+    PathPoints(1, 0, True),
+    PathPoints(0, 0, True),
+    PathPoints(2, 2, False),
+    *(PathPoints(0, points, False) for points in (2, 1)),
 )
 """Best first: closest to 50 steps of each method. SIG is exact, and with few points IG is the noisiest."""
 
@@ -189,7 +189,7 @@ PLANS = (
 class Attributor:
     """Computes word attributions with as many methods and path points as a time budget allows."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: FirstTokenModel) -> None:
         self.reader = reader
         samples = reader.read(SAMPLES)
         self.straight = Path.straight(reader).focused(reader, samples)
@@ -202,14 +202,16 @@ class Attributor:
         first_pass = time.perf_counter() - started
         return self.weigh(texts, wordings, self.plan(wordings, seconds / first_pass - 1))
 
-    def plan(self, wordings: Sequence[Wording], passes: float) -> Plan:
+    def plan(self, wordings: Sequence[EmbeddedQuestion], passes: float) -> PathPoints:
         """Return the best plan that costs at most `passes` forward passes over the wordings."""
         one_pass = sum(self.reader.length(Variant(wording, wording.embeddings)) for wording in wordings)
         sig = sum(map(self.reader.length, blanked(self.reader, wordings))) / one_pass
         fitting = (plan for plan in PLANS if (plan.ig + plan.dig) * GRADIENT_COST + plan.sig * sig <= passes)
-        return next(fitting, Plan(0, 0, False))
+        return next(fitting, PathPoints(0, 0, False))
 
-    def weigh(self, texts: Sequence[str], wordings: Sequence[Wording], plan: Plan) -> Attribution:
+    def weigh(
+        self, texts: Sequence[str], wordings: Sequence[EmbeddedQuestion], plan: PathPoints
+    ) -> Attribution:
         """Run the methods in `plan`, and combine their results into word weights."""
         shares: dict[Method, list[Tensor]] = {}
         if plan.ig:
@@ -224,7 +226,7 @@ class Attributor:
 class CaptumAttributor:
     """Runs all three methods in even steps, with no time limit. It does not pack, so any model works."""
 
-    def __init__(self, reader: Reader, steps: int) -> None:
+    def __init__(self, reader: FirstTokenModel, steps: int) -> None:
         self._reader, self._steps, self._anchors = reader, steps, Anchors(reader)
 
     def __call__(self, texts: Sequence[str], seconds: float) -> Attribution:
@@ -232,7 +234,7 @@ class CaptumAttributor:
         ig, dig, sig = map(list, zip(*map(self._shares, wordings), strict=True))
         return _attribution(texts, wordings, {"ig": ig, "dig": dig, "sig": sig})
 
-    def _shares(self, wording: Wording) -> tuple[Tensor, Tensor, Tensor]:
+    def _shares(self, wording: EmbeddedQuestion) -> tuple[Tensor, Tensor, Tensor]:
         from captum.attr import IntegratedGradients
 
         captum = IntegratedGradients(self._reader.plain_logprobs)
@@ -263,24 +265,24 @@ def load_attributor(
 ) -> Attributor | CaptumAttributor:
     """Load an attributor: Captum's if `steps` is given, and otherwise the time-limited one."""
     model = load_for_inference(transformers.AutoModelForCausalLM, name, device=device)
-    reader = Reader(model, load_tokenizer(name))
+    reader = FirstTokenModel(model, load_tokenizer(name))
     if steps:
         return CaptumAttributor(reader, steps)
     reader.check()
     attributor = Attributor(reader)
     # Warm up, so that no request pays for the slow first backward pass.
-    attributor.weigh(SAMPLES[:1], reader.read(SAMPLES[:1]), Plan(0, 1, False))
+    attributor.weigh(SAMPLES[:1], reader.read(SAMPLES[:1]), PathPoints(0, 1, False))
     return attributor
 
 
 def _attribution(
-    texts: Sequence[str], wordings: Sequence[Wording], shares: dict[Method, list[Tensor]]
+    texts: Sequence[str], wordings: Sequence[EmbeddedQuestion], shares: dict[Method, list[Tensor]]
 ) -> Attribution:
     words = [word_weights(text, wordings[i], [s[i] for s in shares.values()]) for i, text in enumerate(texts)]
     return Attribution(words, list(shares))
 
 
-def word_weights(text: str, wording: Wording, shares: Sequence[Tensor]) -> list[WordWeight]:
+def word_weights(text: str, wording: EmbeddedQuestion, shares: Sequence[Tensor]) -> list[WordWeight]:
     """Return each word's share of the attribution, averaged over methods. With none, shares are equal."""
     words = [match.span() for match in WORD.finditer(text)]
     covers = torch.tensor(

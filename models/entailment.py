@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from ..engine.entailment import Head, Inference, Pair, Reading, inference_of
+from ..engine.entailment import Inference, LinearProbe, Pair, PairScores, inference_of
 from ..engine.errors import ComeAgainError
 from .loading import load_for_inference, load_pretrained, load_tokenizer
 
@@ -45,10 +45,10 @@ class CrossEncoder:
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         return [encoding.inference for encoding in self.encode(pairs)]
 
-    def read(self, pairs: Sequence[Pair], head: Head | None = None) -> list[Reading]:
+    def read(self, pairs: Sequence[Pair], head: LinearProbe | None = None) -> list[PairScores]:
         """Return each pair's class probabilities, plus the output of the linear probe `head` if given."""
         if head is None:
-            return [Reading(*inference) for inference in self(pairs)]
+            return [PairScores(*inference) for inference in self(pairs)]
         return [probe(encoding, head) for encoding in self.encode(pairs, head.layers)]
 
     def encode(self, pairs: Sequence[Pair], layers: Sequence[int] = ()) -> list[Encoding]:
@@ -76,9 +76,11 @@ class CrossEncoder:
         return inference_of(dict(zip(self._labels, shares.tolist(), strict=True)))
 
 
-def probe(encoding: Encoding, head: Head) -> Reading:
+def probe(encoding: Encoding, head: LinearProbe) -> PairScores:
     """Apply the linear probe `head` to the hidden states, and return its output with the probabilities."""
-    return Reading(*encoding.inference, float(torch.tensor(head.pair[:-1]) @ encoding.states) + head.pair[-1])
+    return PairScores(
+        *encoding.inference, float(torch.tensor(head.pair[:-1]) @ encoding.states) + head.pair[-1]
+    )
 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

@@ -19,7 +19,7 @@ PACK_TOKENS = {"cpu": 224, "mps": 512, "cuda": 2048}
 
 
 @dataclass(eq=False)
-class Wording:
+class EmbeddedQuestion:
     """A tokenized and embedded question, with the model's prediction for it."""
 
     ids: list[int]
@@ -34,12 +34,12 @@ class Wording:
 class Variant(NamedTuple):
     """A wording whose embeddings from position `fork` onwards are replaced by `tail`."""
 
-    wording: Wording
+    wording: EmbeddedQuestion
     tail: Tensor
     fork: int = 0
 
 
-class Reader:
+class FirstTokenModel:
     """Wraps a causal language model to give the logprob of an answer's first token, and its gradients."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -66,10 +66,12 @@ class Reader:
         return len(variant.tail) + len(self._closing)
 
     @torch.no_grad()
-    def read(self, questions: Sequence[str], packed: bool = True) -> list[Wording]:
+    def read(self, questions: Sequence[str], packed: bool = True) -> list[EmbeddedQuestion]:
         """Tokenize and embed questions, and record the likeliest first answer token of each."""
         encodings = [self._encode(question, split_special_tokens=True) for question in questions]
-        wordings = [Wording(e.input_ids, e.offset_mapping, self.embed(e.input_ids)) for e in encodings]
+        wordings = [
+            EmbeddedQuestion(e.input_ids, e.offset_mapping, self.embed(e.input_ids)) for e in encodings
+        ]
         if packed:
             rows = map(self._logprobs, self._packs(Variant(each, each.embeddings) for each in wordings))
         else:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 import transformers
 
-from ..engine.entailment import Pair, Reading, inference_of
+from ..engine.entailment import Pair, PairScores, inference_of
 from ..engine.errors import ComeAgainError, Overloaded
 from .entailment import LONGEST
 from .loading import load_pretrained, load_tokenizer
@@ -89,10 +89,10 @@ class ServedChecker:
                 "not take. Serve it with Text Embeddings Inference, or leave checker_url unset."
             )
 
-    def read(self, pairs: Sequence[Pair]) -> list[Reading]:
+    def read(self, pairs: Sequence[Pair]) -> list[PairScores]:
         with explained():
             rows = self._predict(pairs) if self._server.route == "predict" else self._classify(pairs)
-            return [Reading(*inference_of(row)) for _, row in zip(pairs, rows, strict=True)]
+            return [PairScores(*inference_of(row)) for _, row in zip(pairs, rows, strict=True)]
 
     def _predict(self, pairs: Sequence[Pair]) -> list[dict[str, float]]:
         rows = self._server.post({"inputs": pairs, "truncate": True})

@@ -15,7 +15,7 @@ Teacher = Literal["proxy", "plain", "gold"]
 Preset = Literal["quick", "full"]
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class TuningRecipe(Struct, frozen=True, kw_only=True):
     """The models, data and hyperparameters of a tuning run. The defaults are the quick preset."""
 
     model: str
@@ -87,7 +87,7 @@ class _Versioned(msgspec.Struct, kw_only=True):
 class TuningRecord(_Versioned, kw_only=True):
     """The contents of `comeagain-tuning.json`."""
 
-    recipe: Recipe
+    recipe: TuningRecipe
     examples: dict[str, int]
     """The number of examples actually drawn for each split."""
     data_digest: str
@@ -98,7 +98,9 @@ class TuningRecord(_Versioned, kw_only=True):
 
     def differences(self, other: Self) -> list[str]:
         """Name the recipe's fields that differ, or if none does, the differences in data and pause layout."""
-        chosen = [n for n in Recipe.__struct_fields__ if getattr(self.recipe, n) != getattr(other.recipe, n)]
+        chosen = [
+            n for n in TuningRecipe.__struct_fields__ if getattr(self.recipe, n) != getattr(other.recipe, n)
+        ]
         rest = "data_digest", "cuts", "max_pauses", "placement"
         return chosen or [n for n in rest if getattr(self, n) != getattr(other, n)]
 

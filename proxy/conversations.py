@@ -15,14 +15,14 @@ _LEAST_BYTES = 4096
 """The least size that an entry is counted as. This also limits the number of entries."""
 
 
-class Conversation(msgspec.Struct):
+class SavedRequest(msgspec.Struct):
     model: str
     messages: tuple[Message, ...]
     continues: bool = False
     """True if the conversation has earlier turns that are missing from `messages`."""
 
 
-class Memory:
+class MemoryCache:
     """A cache of encoded conversations, by owner and key.
 
     When it is full, it evicts from the owner who holds the most bytes, starting with entries that were
@@ -43,7 +43,7 @@ class Memory:
             [(largest, _)] = self._sizes.most_common(1)
             self.drop(largest, next(iter(self._entries[largest])))
 
-    def get(self, owner: str, key: str) -> Conversation | None:
+    def get(self, owner: str, key: str) -> SavedRequest | None:
         """Returns the conversation, if unexpired. It stays cached, but becomes the next to be evicted."""
         entries = self._entries.get(owner)
         if not entries or key not in entries:
@@ -81,9 +81,9 @@ class Conversations:
 
     def __init__(self, shared: SharedCache | None, max_bytes: int = MAX_BYTES) -> None:
         self._shared = shared
-        self.memory = Memory(max_bytes)
+        self.memory = MemoryCache(max_bytes)
 
-    async def put(self, owner: str, key: str, conversation: Conversation) -> None:
+    async def put(self, owner: str, key: str, conversation: SavedRequest) -> None:
         """Saves a request.
 
         `key` must differ between owners and be hard to guess, since the shared entry is encrypted with it.
@@ -93,11 +93,11 @@ class Conversations:
         if self._shared:
             await self._shared.put(key, data)
 
-    async def get(self, owner: str, key: str) -> Conversation | None:
+    async def get(self, owner: str, key: str) -> SavedRequest | None:
         """Returns the latest request under this key. The shared cache comes first, as a key may be reused."""
         data = await self._shared.get(key) if self._shared else None
         known = self.memory.get(owner, key)
         return known if data is None else _decode(data)
 
 
-_decode = msgspec.msgpack.Decoder(Conversation).decode
+_decode = msgspec.msgpack.Decoder(SavedRequest).decode

@@ -45,7 +45,7 @@ USE_RAW = "Start vLLM with --logprobs-mode raw_logprobs, or SGLang with SGLANG_R
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """One line of the doctor's report, with an optional fix."""
 
     level: Literal["ok", "note", "problem"]
@@ -54,13 +54,13 @@ class Finding:
     fix: str = ""
 
 
-async def examine(settings: Settings) -> AsyncIterator[Finding]:
+async def examine(settings: Settings) -> AsyncIterator[Diagnosis]:
     """Runs every check, and yields each finding as soon as it is known."""
     try:
         async with backend_guard(settings) as guard:
             model = await guard.backend()
             await model.sample(PROBE, max_tokens=1)
-            yield Finding(
+            yield Diagnosis(
                 "ok", "Backend", f"{settings.upstream or 'The embedded backend'} serves {model.name}."
             )
             yield await check_logprobs(model)
@@ -76,17 +76,17 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
             if settings.model_service:
                 yield await check_model_service(guard)
     except ComeAgainError as error:
-        yield Finding("problem", "Backend", str(error), "Check --upstream, --upstream-key and --model.")
+        yield Diagnosis("problem", "Backend", str(error), "Check --upstream, --upstream-key and --model.")
     yield await check_store(settings)
     for finding in check_extras(settings):
         yield finding
 
 
-async def check_logprobs(model: Model) -> Finding:
+async def check_logprobs(model: Model) -> Diagnosis:
     """Checks that the backend gives raw logprobs with alternatives."""
 
-    def problem(text: str, fix: str) -> Finding:
-        return Finding("problem", "Logprobs", text, fix)
+    def problem(text: str, fix: str) -> Diagnosis:
+        return Diagnosis("problem", "Logprobs", text, fix)
 
     try:
         cool, warm = await _sample_tokens(model, 0.5), await _sample_tokens(model, 1.0)
@@ -108,10 +108,10 @@ async def check_logprobs(model: Model) -> Finding:
         return problem("Drafted tokens have none, so answers go unscored.", "Turn speculative decoding off.")
     sharpening = _sharpening(cool[0], warm[0])
     if sharpening is None:
-        return Finding("note", "Logprobs", "Present, but too few are finite to tell their mode.", USE_RAW)
+        return Diagnosis("note", "Logprobs", "Present, but too few are finite to tell their mode.", USE_RAW)
     if sharpening > 1.5:
         return problem("They change with the temperature, so cool answers look sure.", USE_RAW)
-    return Finding("ok", "Logprobs", "Raw, with alternatives.")
+    return Diagnosis("ok", "Logprobs", "Raw, with alternatives.")
 
 
 async def _sample_tokens(model: Model, temperature: float) -> list[Token]:
@@ -134,7 +134,7 @@ def _sharpening(cool: Token, warm: Token) -> float | None:
     return (first[shared[-1]] - first[shared[0]]) / spread if spread else None
 
 
-async def check_api(guard: Guard, model: str, name: str) -> Finding:
+async def check_api(guard: Guard, model: str, name: str) -> Diagnosis:
     """Checks that one of `OTHER_APIS` gives logprobs. Some servers give them for whole chat answers only."""
     kind, request = OTHER_APIS[name]
     dialect, policy = kind(request | {"model": model}), guard.policies.of(model)
@@ -142,123 +142,125 @@ async def check_api(guard: Guard, model: str, name: str) -> Finding:
     try:
         drafts = [segment.draft async for segments in backend.generate() for segment in segments]
     except BackendError as error:
-        return Finding("note", name, f"Not served. {error}", "Clients must use another API.")
+        return Diagnosis("note", name, f"Not served. {error}", "Clients must use another API.")
     if not any(draft.tokens for draft in drafts):
-        return Finding(
+        return Diagnosis(
             "note", name, "No logprobs, so these answers go unscored.", f"Use another API. {USE_EVALUATOR}"
         )
-    return Finding("ok", name, "With logprobs.")
+    return Diagnosis("ok", name, "With logprobs.")
 
 
-async def check_judges(guard: Guard) -> AsyncIterator[Finding]:
+async def check_judges(guard: Guard) -> AsyncIterator[Diagnosis]:
     """Reports each judge's grade, after the exam if `serve` would, or if the settings demand a judge."""
     candidates = await guard.exams.candidates()
     if not candidates:
-        yield Finding("note", "Judge", f"Off, {exams.why_off(guard.policies)}.")
+        yield Diagnosis("note", "Judge", f"Off, {exams.why_off(guard.policies)}.")
     for candidate in candidates:
         sits = candidate.file and (candidate.is_asked_for or not candidate.obstacle)
         try:
             grade = await guard.exams.graded(candidate) if sits else guard.exams.remembered(candidate)
         except BackendError as error:
             level = "problem" if candidate.is_asked_for else "note"
-            yield Finding(level, "Judge", f"The exam broke off. {error}", "The judge must be a chat model.")
+            yield Diagnosis(level, "Judge", f"The exam broke off. {error}", "The judge must be a chat model.")
             continue
         text = exams.describe(candidate, grade).removeprefix("Judge: ")
         text = text[0].upper() + text[1:]
         if grade:
             text += f" The grade is kept in {guard.exams.path_of(candidate)}."
         if grade and not grade.passed:
-            yield Finding("note", "Judge", text, "Name a stronger model with --judge-model.")
+            yield Diagnosis("note", "Judge", text, "Name a stronger model with --judge-model.")
         elif grade and (candidate.is_asked_for or not candidate.obstacle):
-            yield Finding("ok", "Judge", text)
+            yield Diagnosis("ok", "Judge", text)
         else:
-            yield Finding("note", "Judge", text, "With --judge always, doctor gives the exam, and it judges.")
+            yield Diagnosis(
+                "note", "Judge", text, "With --judge always, doctor gives the exam, and it judges."
+            )
 
 
-async def check_own_backend(model: Model) -> Finding:
+async def check_own_backend(model: Model) -> Diagnosis:
     """Checks the logprobs of a model that has its own backend."""
     found = await check_logprobs(model)
     return replace(found, text=f"{model.name}: {found.text}")
 
 
-async def check_model_service(guard: Guard) -> Finding:
+async def check_model_service(guard: Guard) -> Diagnosis:
     try:
         await asyncio.wait_for(guard.work.load("evidence"), guard.settings.timeout)
     except (ComeAgainError, TimeoutError) as error:
         text = str(error) or "The model service is silent."
-        return Finding("problem", "Models", text, "Check model_service and model_service_key.")
-    return Finding("ok", "Models", "The model service answers.")
+        return Diagnosis("problem", "Models", text, "Check model_service and model_service_key.")
+    return Diagnosis("ok", "Models", "The model service answers.")
 
 
-async def check_forcing(model: Model, settings: Settings) -> Finding:
+async def check_forcing(model: Model, settings: Settings) -> Diagnosis:
     """Checks that the backend or an evaluator can score a given text (forced decoding)."""
     if settings.evaluator:
-        return Finding("ok", "Checks", f"{settings.evaluator} scores given text.")
+        return Diagnosis("ok", "Checks", f"{settings.evaluator} scores given text.")
     try:
         await model.force(PROBE, "A cat.")
     except BackendError:
         text = "The backend cannot score given text, which /v1/hallucination/check needs."
-        return Finding("note", "Checks", text, "Add --evaluator gpt2.")
-    return Finding("ok", "Checks", "The backend scores given text.")
+        return Diagnosis("note", "Checks", text, "Add --evaluator gpt2.")
+    return Diagnosis("ok", "Checks", "The backend scores given text.")
 
 
-async def check_pause(model: Model, settings: Settings) -> Finding:
+async def check_pause(model: Model, settings: Settings) -> Diagnosis:
     """Checks whether the model reads `[PAUSE]` as one token, as a model tuned for pauses does."""
     tokenized = await model.tokenize(PAUSE)
     if tokenized is None:
         text = "The backend has no /tokenize route, so its support is unknown."
-        return Finding("note", PAUSE, text, "If the model was tuned for pauses, add --pauses force.")
+        return Diagnosis("note", PAUSE, text, "If the model was tuned for pauses, add --pauses force.")
     if tokenized.count == 1:
-        return Finding("ok", PAUSE, "One token: the model is tuned for pauses.")
+        return Diagnosis("ok", PAUSE, "One token: the model is tuned for pauses.")
     text = f"Read as {tokenized.count} ordinary tokens"
     fix = "Serve a checkpoint from `comeagain tune`, with its own tokenizer"
     if settings.pauses == "force":
-        return Finding(
+        return Diagnosis(
             "problem", PAUSE, f"{text}, yet forced, which harms answers.", f"{fix}, or do not force it."
         )
-    return Finding("note", PAUSE, f"{text}, so none is sent.", f"{fix}.")
+    return Diagnosis("note", PAUSE, f"{text}, so none is sent.", f"{fix}.")
 
 
-def check_detector(model: str, settings: Settings) -> Finding:
+def check_detector(model: str, settings: Settings) -> Diagnosis:
     fix = "Run `comeagain calibrate`, and name its file with --detector."
     try:
         policy = Policies(settings).of(model)
     except ComeAgainError as error:
-        return Finding("problem", "Detector", str(error))
+        return Diagnosis("problem", "Detector", str(error))
     name = policy.detector.name
     if policy.detector.fitted_on(model):
-        return Finding("ok", "Detector", f"{name} was fitted on this model.")
+        return Diagnosis("ok", "Detector", f"{name} was fitted on this model.")
     if policy.blocks_blindly(model):
         text = f"{name} was fitted on another model, so block has no threshold."
-        return Finding("problem", "Detector", text, f"{fix} Or set --threshold.")
+        return Diagnosis("problem", "Detector", text, f"{fix} Or set --threshold.")
     text = f"{name} was not fitted on this model: scores rank answers, but are no probabilities."
-    return Finding("note", "Detector", text, fix)
+    return Diagnosis("note", "Detector", text, fix)
 
 
-async def check_store(settings: Settings) -> Finding:
+async def check_store(settings: Settings) -> Diagnosis:
     location = settings.store or DEFAULT_LOCATION
     if location == "off":
-        return Finding("note", "Store", "Off, so there is no look-up or feedback.", "Set --store.")
+        return Diagnosis("note", "Store", "Off, so there is no look-up or feedback.", "Set --store.")
     if "://" not in location and not os.path.exists(os.path.expanduser(location)):  # noqa: ASYNC240
-        return Finding("ok", "Store", f"{location} will be made at the first start.")
+        return Diagnosis("ok", "Store", f"{location} will be made at the first start.")
     try:
         store = open_store(settings)
         assert store
         await store.probe()
     except ComeAgainError as error:
-        return Finding("problem", "Store", str(error), "Check --store, and that its server is running.")
-    return Finding("ok", "Store", f"{store.description}.")
+        return Diagnosis("problem", "Store", str(error), "Check --store, and that its server is running.")
+    return Diagnosis("ok", "Store", f"{store.description}.")
 
 
-def check_extras(settings: Settings) -> Iterator[Finding]:
+def check_extras(settings: Settings) -> Iterator[Diagnosis]:
     needed = [evaluator, evidence] + ([] if settings.reprompt in (None, "off") else [reprompt])
     for stage in () if settings.model_service else needed:
         try:
             stage.check_extras(settings)
         except ComeAgainError as error:
-            yield Finding("problem", "Settings", str(error))
+            yield Diagnosis("problem", "Settings", str(error))
     missing = {extra: feature for extra, (feature, *modules) in EXTRAS.items() if not is_installed(*modules)}
     for extra, feature in missing.items():
-        yield Finding("note", "Extras", str(MissingExtra(feature, extra)))
+        yield Diagnosis("note", "Extras", str(MissingExtra(feature, extra)))
     if not missing:
-        yield Finding("ok", "Extras", "All are installed.")
+        yield Diagnosis("ok", "Extras", "All are installed.")

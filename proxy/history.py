@@ -9,7 +9,7 @@ from ..engine.prompt import Message, Prompt
 from ..runtime.dialects.messages import MAX_MESSAGES
 from ..runtime.policies import Caller
 from ..runtime.settings import Settings
-from .conversations import KEEP_SECONDS, Conversation, Memory
+from .conversations import KEEP_SECONDS, MemoryCache, SavedRequest
 from .store import Store, StoreUnavailable
 
 LOOK_UP_SECONDS = 1.0
@@ -28,12 +28,12 @@ class History:
         self._store = store
         self._max_bytes = settings.max_body_bytes
         # Tombstones expire after `store_days`, so an older entry here could bring back an erased response.
-        self.memory = Memory(seconds=min(KEEP_SECONDS, settings.store_days * 86_400))
+        self.memory = MemoryCache(seconds=min(KEEP_SECONDS, settings.store_days * 86_400))
 
     def keep(self, owner: str, response_id: str, prompt: Prompt, draft: Draft) -> None:
         """Saves a conversation and its answer, unless it is too large to have been sent as one request."""
         answer = Message("assistant", draft.text, tuple(draft.calls.values()))
-        data = record.encode(Conversation("", (*prompt.messages, answer), prompt.continues))
+        data = record.encode(SavedRequest("", (*prompt.messages, answer), prompt.continues))
         if len(data) <= self._max_bytes and len(prompt.messages) < MAX_MESSAGES:
             self.memory.put(owner, response_id, data)
 

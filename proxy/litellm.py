@@ -9,7 +9,7 @@ import msgspec
 
 from ..engine.delivery import Delivery
 from ..engine.draft import Draft
-from ..engine.policy import Options
+from ..engine.policy import RequestOptions
 from ..engine.prompt import Message
 from ..runtime.dialects import codec, messages
 from ..runtime.dialects.base import show_verdict, text_or_empty
@@ -21,7 +21,7 @@ from ..runtime.memory import footprint
 from ..runtime.policies import Caller
 from .anthropic import with_bearer
 from .client import Client
-from .conversations import Conversation
+from .conversations import SavedRequest
 from .guarded import Guarded
 from .services import Services
 
@@ -54,7 +54,7 @@ class GuardrailRequest(msgspec.Struct):
     structured_messages: list[dict[str, Any]] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     request_data: dict[str, Any] = {}
-    additional_provider_specific_params: Options | None = None
+    additional_provider_specific_params: RequestOptions | None = None
 
     def key(self, caller: Caller) -> str:
         """Returns the cache key that pairs an answer with its request.
@@ -102,7 +102,7 @@ async def _keep_request(services: Services, caller: Caller, request: GuardrailRe
         said = tuple(map(messages.read_message, request.structured_messages))
     else:
         said = (Message("user", "\n\n".join(request.texts or ())),)
-    conversation = Conversation(request.model or "", said)
+    conversation = SavedRequest(request.model or "", said)
     await services.conversations.put(caller.owner, request.key(caller), conversation)
 
 

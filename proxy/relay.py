@@ -8,7 +8,7 @@ from contextlib import aclosing
 from ..engine.delivery import Delivery
 from ..engine.pipeline import Release
 from ..engine.prefix import Cleared
-from ..runtime.dialects.stream import KEEP_ALIVE, Event, Lane, Stream, write_frame
+from ..runtime.dialects.stream import KEEP_ALIVE, ChoiceState, Event, Stream, write_frame
 from ..runtime.exchange import Exchange
 from .client import Client
 
@@ -67,7 +67,7 @@ class Relay:
         self._outgoing: list[bytes] = []
         self._cleared: dict[int, Cleared] = {}
         self._deliveries: dict[int, Delivery] = {}
-        self._open: dict[int, Lane] = {}
+        self._open: dict[int, ChoiceState] = {}
         self._closed: set[int] = set()
         self._last_write = time.monotonic()
         self._keeper: asyncio.Task[None] | None = None
@@ -148,14 +148,14 @@ class Relay:
             else:
                 self._release(stream, lane)
 
-    def _hold(self, stream: Stream, lane: Lane, event: Event) -> None:
+    def _hold(self, stream: Stream, lane: ChoiceState, event: Event) -> None:
         if lane.segment.choice not in self._closed:
             self._open[lane.segment.choice] = lane
             lane.held.append(event)
         elif payload := event.payload and stream.after_the_end(event.payload):
             self._outgoing.append(stream.write(event.head, payload))
 
-    def _release(self, stream: Stream, lane: Lane) -> None:
+    def _release(self, stream: Stream, lane: ChoiceState) -> None:
         """Queues the held events whose text and tokens are both cleared. Tokens can come ahead of text."""
         cleared, count = self._cleared.get(lane.segment.choice), 0
         if cleared is None or not (cleared.text or cleared.reasoning):
@@ -171,7 +171,7 @@ class Relay:
         lane.introduced |= count > 0
         self._write(stream, (lane.held.popleft() for _ in range(count)))
 
-    def _close(self, stream: Stream, lane: Lane, last: Event | None) -> None:
+    def _close(self, stream: Stream, lane: ChoiceState, last: Event | None) -> None:
         choice = lane.segment.choice
         self._release(stream, lane)
         self._write(stream, stream.close(last, self._deliveries.pop(choice)))

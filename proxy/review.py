@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 MAX_BUCKETS = 60
 
 
-class Reader:
+class CallerStore:
     """The store as one caller may see it."""
 
     def __init__(self, store: Store, caller: "Caller") -> None:
@@ -136,13 +136,13 @@ class Reader:
 def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], None]) -> APIRouter:
     router = APIRouter(prefix="/v1/hallucination", tags=["Review"])
 
-    async def open_reader(request: Request, response: Response) -> AsyncIterator[Reader]:
+    async def open_reader(request: Request, response: Response) -> AsyncIterator[CallerStore]:
         if store is None:
             message = "The store is off, so no verdicts are kept. The operator turns it on with --store."
             raise ApiError(404, message, code="store_off")
         response.headers["cache-control"] = "no-store"
         try:
-            yield Reader(store, request.scope["caller"])
+            yield CallerStore(store, request.scope["caller"])
         except StoreUnavailable:
             raise ApiError(
                 503, "The verdict store is unavailable. Try again.", code="store_unavailable"
@@ -151,7 +151,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
     reading = Depends(open_reader)
 
     @router.get("/recent", operation_id="list_records")
-    async def recent(filters: Annotated[Filters, Parameters()], reader: Reader = reading) -> RecordList:
+    async def recent(filters: Annotated[Filters, Parameters()], reader: CallerStore = reading) -> RecordList:
         """List stored records, newest first."""
         after = None
         if filters.after and (after := await reader.store.get(reader.owners, filters.after)) is None:
@@ -165,7 +165,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         )
 
     @router.get("/sample", operation_id="sample_records")
-    async def sample(draw: Annotated[Draw, Parameters()], reader: Reader = reading) -> RecordList:
+    async def sample(draw: Annotated[Draw, Parameters()], reader: CallerStore = reading) -> RecordList:
         """Get the next records of a uniform random sample.
 
         Label each, in order, with `"sampled": true`. Records that were labelled outside the sample are
@@ -180,7 +180,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         return reader.listed(await reader.store.query(reader.store.database.sample, query, draw.limit, lease))
 
     @router.get("/rate", operation_id="count_outcomes")
-    async def rate(window: Annotated[Window, Parameters()], reader: Reader = reading) -> Rate:
+    async def rate(window: Annotated[Window, Parameters()], reader: CallerStore = reading) -> Rate:
         """Count the outcomes of the last `minutes`, in up to 60 time buckets, oldest first."""
         step = -(-window.minutes // MAX_BUCKETS)
         last = int(datetime.now().timestamp() // 60) // step * step
@@ -197,7 +197,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         return Rate(step=60 * step, data=list(buckets.values()))
 
     @router.get("/labels", operation_id="summarise_labels")
-    async def labels(period: Annotated[Period, Parameters()], reader: Reader = reading) -> Labels:
+    async def labels(period: Annotated[Period, Parameters()], reader: CallerStore = reading) -> Labels:
         """Count the right answers flagged and the wrong answers missed at each threshold, from the labels."""
         query, database = await reader.narrowed(period.query(), needs_flag=True), reader.store.database
         fails_closed = cache(reader.fails_closed) if reader.sees_blocks(query) else None
@@ -211,7 +211,9 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         return await reader.store.query(summary)
 
     @router.get("/report", operation_id="report_period")
-    async def period_report(asked: Annotated[Breakdown, Parameters()], reader: Reader = reading) -> Report:
+    async def period_report(
+        asked: Annotated[Breakdown, Parameters()], reader: CallerStore = reading
+    ) -> Report:
         """Count the outcomes and labels of a period (by default the last 7 days) and of the one before."""
         query = await reader.narrowed(asked.query(), needs_flag=True)
         kept_since = time.time() - reader.caller.policies.settings.store_days * DAY
@@ -219,7 +221,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         return await reader.store.query(report, database, query, asked, kept_since, sees_blocks)
 
     @router.get("/overview", operation_id="describe_store")
-    async def overview(reader: Reader = reading) -> Overview:
+    async def overview(reader: CallerStore = reading) -> Overview:
         """Describe the caller's key, the store's features, and the teams and models to filter by."""
         origins = await reader.origins()
         return Overview(
@@ -232,7 +234,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         )
 
     @router.get("/{id}", operation_id="get_record")
-    async def look_up(id: str, reader: Reader = reading) -> StoredRecord:
+    async def look_up(id: str, reader: CallerStore = reading) -> StoredRecord:
         """Get the record of a response. If its verdict is pending, this waits up to 3 seconds for it."""
         record = await reader.store.get(reader.owners, id, wait_for_verdict=True)
         return reader.shown(record).model_copy(update={"id": id})
@@ -240,7 +242,7 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
     body = {"required": True, "content": {"application/json": {"schema": json_schema(Feedback)}}}
 
     @router.post("/{id}/feedback", operation_id="label_record", openapi_extra={"requestBody": body})
-    async def feedback(id: str, request: Request, reader: Reader = reading) -> StoredRecord:
+    async def feedback(id: str, request: Request, reader: CallerStore = reading) -> StoredRecord:
         """Say whether the answer was wrong. Earlier labels and their comments are kept."""
         # Read here, since FastAPI would refuse JSON that `curl -d` sends as a form.
         try:
@@ -258,14 +260,14 @@ def review_routes(store: Store | None, on_feedback: Callable[[Record, Label], No
         return reader.shown(record).model_copy(update={"id": id})
 
     @router.delete("/{id}/feedback", operation_id="undo_label")
-    async def undo(id: str, time: float | None = None, reader: Reader = reading) -> StoredRecord:
+    async def undo(id: str, time: float | None = None, reader: CallerStore = reading) -> StoredRecord:
         """Take back this key's latest label, or the one that has this `time`, with its comment."""
         which = Undo(reader.caller.team or None, reader.caller.is_reviewer, time)
         record = await reader.store.unlabel(reader.owners, id, which)
         return reader.shown(record).model_copy(update={"id": id})
 
     @router.delete("/{id}", operation_id="erase_record")
-    async def erase(id: str, reader: Reader = reading) -> Erased:
+    async def erase(id: str, reader: CallerStore = reading) -> Erased:
         """Erase the record, with its text, labels and comments.
 
         When a client erases a record that a reviewer labelled, reviewers keep its scores and their labels.

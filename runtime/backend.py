@@ -17,7 +17,7 @@ from .model_client import ModelClient
 from .policies import Caller
 from .rejections import Rejections
 from .settings import Settings
-from .token_ids import Vocabulary, lacks_text
+from .token_ids import TokenTexts, lacks_text
 from .upstream import ClientHeaders, Reply, Upstreams
 
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs", "reasoning_effort")
@@ -33,7 +33,7 @@ class Connections:
         """Replaced on a reload. A request in progress keeps the ones that it began with."""
         self.side_calls = asyncio.Semaphore(settings.side_concurrency)
         self.rejections = Rejections()
-        self.vocabulary = Vocabulary()
+        self.vocabulary = TokenTexts()
 
     def model(self, name: str) -> ModelClient:
         """Returns a client for calls outside any request, which uses the operator's key."""

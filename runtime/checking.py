@@ -7,7 +7,7 @@ import msgspec
 
 from ..engine.answer import Call
 from ..engine.errors import BackendError
-from ..engine.policy import Context, Options, passages_of
+from ..engine.policy import Context, RequestOptions, passages_of
 from ..engine.prompt import Message, Prompt
 from ..engine.verdict import Verdict
 from .dialects import Chat
@@ -59,7 +59,7 @@ async def check(
         (Message("user", asked),) if isinstance(asked, str) else tuple(map(read_message, conversation(asked)))
     )
     model = request.model or await _usual_model(exchanges, plan, caller)
-    policy = with_options(caller.policies.of(model, caller.team), Options(context=request.context))
+    policy = with_options(caller.policies.of(model, caller.team), RequestOptions(context=request.context))
     # Nothing is withheld here, so a context is trusted whatever the action on chat routes.
     evidence = "always" if passages and policy.evidence in ("off", "doubtful") else policy.evidence
     grounding = policy.grounding

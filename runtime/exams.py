@@ -38,7 +38,7 @@ log = logging.getLogger("comeagain")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Examinee:
     """A model that at least one policy would use as its judge."""
 
     url: str
@@ -71,7 +71,7 @@ class Exams:
         self._connections, self._policies = connections, policies
         self._folders = [state_folder(), *([spare_folder / "exams"] if spare_folder else [])]
 
-    async def candidates(self, only_remembered: bool = False) -> list[Candidate]:
+    async def candidates(self, only_remembered: bool = False) -> list[Examinee]:
         """Lists the possible judges. With `only_remembered`, backends with no stored grade are not asked."""
         found = []
         for upstream, modes in self._wanted().items():
@@ -79,17 +79,17 @@ class Exams:
                 found += await self._listed(upstream, modes)
         return list({(each.url, each.name): each for each in found}.values())
 
-    def path_of(self, candidate: Candidate) -> Path:
+    def path_of(self, candidate: Examinee) -> Path:
         return self._folders[0] / candidate.file
 
-    def remembered(self, candidate: Candidate) -> Grade | None:
+    def remembered(self, candidate: Examinee) -> Grade | None:
         """Returns the stored grade, or None. A damaged file counts as none, so the exam is run again."""
         for folder in self._folders if candidate.file else ():
             with suppress(OSError, msgspec.DecodeError):
                 return msgspec.json.decode((folder / candidate.file).read_bytes(), type=Grade)
         return None
 
-    async def graded(self, candidate: Candidate) -> Grade:
+    async def graded(self, candidate: Examinee) -> Grade:
         """Returns the stored grade, or runs the exam. On a `BackendError`, nothing is stored."""
         if grade := self.remembered(candidate):
             return grade
@@ -109,13 +109,13 @@ class Exams:
             if lock is not None:
                 os.close(lock)
 
-    def recall(self, judge: Judge, candidates: list[Candidate]) -> None:
+    def recall(self, judge: Judge, candidates: list[Examinee]) -> None:
         """Gives `judge` the stored grades of these candidates."""
         _appoint(judge, {each: grade for each in candidates if (grade := self.remembered(each))})
 
-    async def watch(self, judge: Judge, candidates: list[Candidate] | None = None) -> None:
+    async def watch(self, judge: Judge, candidates: list[Examinee] | None = None) -> None:
         """Keeps the grades of `judge` current, since a backend may start late or change its model."""
-        pause, grades = FIRST_RETRY_SECONDS, dict[Candidate, Grade]()
+        pause, grades = FIRST_RETRY_SECONDS, dict[Examinee, Grade]()
         while True:
             candidates = await self.candidates() if candidates is None else candidates
             silent = {each.url for each in candidates if not each.is_listed}
@@ -157,9 +157,9 @@ class Exams:
                 wanted.setdefault(upstream, {}).setdefault(bare_name(name), set()).update(modes)
         return wanted
 
-    async def _listed(self, upstream: Upstream, wanted: dict[str, set[str]]) -> list[Candidate]:
+    async def _listed(self, upstream: Upstream, wanted: dict[str, set[str]]) -> list[Examinee]:
         url = upstream.url
-        unlisted = {name: Candidate(url, name, modes != {"auto"}) for name, modes in wanted.items()}
+        unlisted = {name: Examinee(url, name, modes != {"auto"}) for name, modes in wanted.items()}
         try:
             is_private = await is_on_private_network(url)
             is_needed = is_private or any(each.is_asked_for for each in unlisted.values())
@@ -171,14 +171,14 @@ class Exams:
             )
             return [replace(each, obstacle=cause, is_listed=needs_key) for each in unlisted.values()]
         by_name = {bare_name(str(card.get("id"))): card for card in cards}
-        upstreams, found = self._connections.upstreams, dict[str, Candidate]()
+        upstreams, found = self._connections.upstreams, dict[str, Examinee]()
         for given, candidate in unlisted.items():
             name = given or next(iter(by_name), "")
             card = by_name.get(name)
             # The embedded backend has another port at each start.
             home = "" if card and card.get("owned_by") == EMBEDDED else url
             if (upstreams.judge or upstreams.of(name)).url == url:
-                found[name] = Candidate(
+                found[name] = Examinee(
                     url,
                     name,
                     candidate.is_asked_for or (name in found and found[name].is_asked_for),
@@ -188,7 +188,7 @@ class Exams:
                 )
         return list(found.values())
 
-    def _open_lock(self, candidate: Candidate) -> tuple[Path, int | None]:
+    def _open_lock(self, candidate: Examinee) -> tuple[Path, int | None]:
         """Returns the first writable path for the grade, and its open lock file, or None if there is none."""
         for folder in self._folders:
             with suppress(OSError):
@@ -198,7 +198,7 @@ class Exams:
         return self.path_of(candidate), None
 
 
-def describe(candidate: Candidate, grade: Grade | None) -> str:
+def describe(candidate: Examinee, grade: Grade | None) -> str:
     """Returns the start-up line that says whether a model judges, why, and at what cost."""
     name, calls = candidate.name or "the model", 2 * len(exam.pairs())
     if grade is None:
@@ -228,7 +228,7 @@ def describe(candidate: Candidate, grade: Grade | None) -> str:
     return f"Judge: off{'' if grade or candidate.obstacle else ' for now'}. {result}"
 
 
-def describe_all(exams: Exams, candidates: list[Candidate], policies: Policies) -> Iterator[str]:
+def describe_all(exams: Exams, candidates: list[Examinee], policies: Policies) -> Iterator[str]:
     yield from (describe(each, exams.remembered(each)) for each in candidates)
     if not candidates:
         yield f"Judge: off, {why_off(policies)}."
@@ -270,10 +270,10 @@ def _weights(card: Json | None) -> str:
     return repr([(card or {}).get(key) for key in ("root", "meta")])
 
 
-def _appoint(judge: Judge, grades: dict[Candidate, Grade]) -> None:
+def _appoint(judge: Judge, grades: dict[Examinee, Grade]) -> None:
     """Gives `judge` the grades, and marks the models that passed and have no obstacle as qualified."""
 
-    def identities(each: Candidate) -> list[tuple[str, str]]:
+    def identities(each: Examinee) -> list[tuple[str, str]]:
         return [(each.url, name) for name in (each.name, *each.aliases)]
 
     judge.grades = {key: grade for each, grade in grades.items() for key in identities(each)}

@@ -8,7 +8,7 @@ import msgspec
 from ..engine.checks import Stages
 from ..engine.delivery import Delivery
 from ..engine.pipeline import Pipeline, Shape
-from ..engine.policy import Options, Policy, PolicyError, is_stronger, passages_of
+from ..engine.policy import Policy, PolicyError, RequestOptions, is_stronger, passages_of
 from ..engine.prompt import Prompt
 from ..engine.stages import Turn
 from . import model_service
@@ -102,7 +102,7 @@ class Exchanges:
 class RequestPolicies:
     """The `ModelPolicies` of one request: the operator's, with the request's options applied."""
 
-    def __init__(self, caller: Caller, dialect: Dialect, options: Options | None) -> None:
+    def __init__(self, caller: Caller, dialect: Dialect, options: RequestOptions | None) -> None:
         self._policies = caller.policies
         self._team = caller.team
         self._dialect = dialect
@@ -136,11 +136,13 @@ class RequestPolicies:
         return policy
 
 
-def read_request(kind: type[Dialect], body: Json, caller: Caller) -> tuple[Options | None, Dialect, Prompt]:
+def read_request(
+    kind: type[Dialect], body: Json, caller: Caller
+) -> tuple[RequestOptions | None, Dialect, Prompt]:
     """Takes our options and earlier notices out of `body`, and returns its options, dialect and prompt."""
     try:
         given = body.pop(OPTIONS_KEY, None)
-        options = None if given is None else msgspec.convert(given, Options)
+        options = None if given is None else msgspec.convert(given, RequestOptions)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise ApiError(400, f"Bad {OPTIONS_KEY} option: {error}", "invalid_option", OPTIONS_KEY) from None
     dialect = kind(body)
@@ -148,14 +150,14 @@ def read_request(kind: type[Dialect], body: Json, caller: Caller) -> tuple[Optio
     return options, dialect, dialect.prompt(passages_of(options.context) if options else ())
 
 
-def with_options(policy: Policy, options: Options | None) -> Policy:
+def with_options(policy: Policy, options: RequestOptions | None) -> Policy:
     try:
         return policy.with_options(options) if options else policy
     except PolicyError as error:
         raise ApiError(400, str(error), code="option_not_allowed", param=OPTIONS_KEY) from None
 
 
-def _policy_under(operators: Policy, options: Options | None, dialect: Dialect) -> Policy:
+def _policy_under(operators: Policy, options: RequestOptions | None, dialect: Dialect) -> Policy:
     policy = with_options(operators, options)
     if not policy.shadow and (option := dialect.unguardable_option(policy.action)):
         message = f"Answers to this model are checked before they are sent, which {option} would prevent."

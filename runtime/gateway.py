@@ -8,7 +8,7 @@ from ..engine.draft import Draft
 from ..engine.errors import BackendError
 from ..engine.findings import Detection, Findings
 from ..engine.pipeline import Pipeline
-from ..engine.policy import Options, passages_of
+from ..engine.policy import RequestOptions, passages_of
 from ..engine.prompt import Message, Prompt
 from ..engine.stages import Attempt, Segment
 from ..engine.text import bare_name
@@ -35,7 +35,7 @@ class Handover:
     messages: tuple[Message, ...] | None
     """None if the conversation is not known."""
     drafts: Sequence[Draft]
-    options: Options | None = None
+    options: RequestOptions | None = None
     fields: Json = field(default_factory=dict)
     """Chat request fields to keep in the record, such as `user` and `metadata`."""
 

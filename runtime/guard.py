@@ -27,7 +27,7 @@ from .backend import Connections
 from .config import SettingsSource
 from .dialects import DIALECTS, Chat, codec
 from .dialects.codec import Json
-from .exams import Candidate, Exams
+from .exams import Examinee, Exams
 from .exchange import Exchanges, read_request, with_options
 from .launch import Plan, choose_model, launched
 from .local_models import LOCAL_MODELS
@@ -204,7 +204,7 @@ class Guard:
             verdicts.append((await checks.check(draft, dialect.prompt_of(choice, prompt))).verdict)
         return max(verdicts, key=lambda verdict: verdict.risk)
 
-    def _watch_exams(self, candidates: list[Candidate] | None = None) -> None:
+    def _watch_exams(self, candidates: list[Examinee] | None = None) -> None:
         if self._examining:
             self._examining.cancel()
         if self.plan.gives_exams:

@@ -24,7 +24,7 @@ from ..engine.text import bare_name
 from . import evaluator, model_service, reprompt, retrieval
 from .backend import Connections
 from .children import Child
-from .exams import Candidate, Exams, describe_all, state_folder
+from .exams import Examinee, Exams, describe_all, state_folder
 from .local_models import LOCAL_MODELS
 from .logs import log_as_json
 from .policies import Policies
@@ -54,7 +54,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     evaluator_detector: TokenDetector | None = None
     """The evaluator's detector as read at start-up, so that a restarted worker gets the same one."""
-    judges: list[Candidate] = field(default_factory=list)
+    judges: list[Examinee] = field(default_factory=list)
     gives_exams: bool = False
     """True for a server, which examines judges. The library and other commands only read stored grades."""
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ..engine.entailment import Pair, Reading
+from ..engine.entailment import Pair, PairScores
 from ..engine.errors import require_extra
 from ..engine.reprompt.gates import Reader, shipped_heads
 from ..engine.reprompt.pause_token import PAUSE
@@ -105,7 +105,7 @@ def load_reader(settings: Settings) -> Reader:
     from ..models.entailment import load_entailment
     from ..models.hub import hub_name
 
-    def read(pairs: Sequence[Pair], is_english: bool) -> list[Reading]:
+    def read(pairs: Sequence[Pair], is_english: bool) -> list[PairScores]:
         name = settings.entailment_model_for(is_english)
         return load_entailment(name, settings.device).read(pairs, shipped_heads().get(hub_name(name)))
 

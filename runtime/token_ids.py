@@ -22,7 +22,7 @@ KNOWN_SECONDS = 3600
 """How long texts are cached, since a backend can restart with another model under the same name."""
 
 
-class Vocabulary:
+class TokenTexts:
     """One worker's cache of token texts, by the backend's URL, the model and the token id."""
 
     def __init__(self) -> None:

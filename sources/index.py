@@ -20,7 +20,7 @@ from ..engine.errors import ComeAgainError
 from ..engine.prompt import Passage
 from ..engine.stages import Work
 from ..engine.text import function_words
-from ..engine.verify.search import CANDIDATES, RESULTS, Nearest, Query, SourceError
+from ..engine.verify.search import CANDIDATES, RESULTS, Nearest, SearchQuery, SourceError
 
 FORMAT = 2
 """Format 1 has the same fields, but no embeddings and no character bigrams."""
@@ -146,7 +146,7 @@ class Snapshot:
         """Return all passages of a file for its key, or one passage for `key:number`."""
         return [_passage(entry) for entry in self._having("file", key) if entry["passage"]]
 
-    def by_words(self, query: Query) -> dict[Passage, float]:
+    def by_words(self, query: SearchQuery) -> dict[Passage, float]:
         """Return the best passages by BM25, with their scores."""
         weights: Counter[str] = Counter()
         for text, weight in query.parts:
@@ -200,7 +200,7 @@ class DocumentIndex:
                     raise
             return self._snapshot
 
-    async def search(self, query: Query, seconds: float) -> list[Passage]:
+    async def search(self, query: SearchQuery, seconds: float) -> list[Passage]:
         ends = asyncio.get_running_loop().time() + MEANING_TIME * seconds
         try:
             snapshot = await asyncio.to_thread(self.current)

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from ..engine.errors import ComeAgainError
 from ..engine.prompt import Passage
-from ..engine.verify.search import RESULTS, Query, SourceError
+from ..engine.verify.search import RESULTS, SearchQuery, SourceError
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"
 LARGEST_REPLY = 2 * 2**20
@@ -35,7 +35,7 @@ _TAG = re.compile(r"</?[a-z][^<>]*>")
 _OVER_LIMIT = "is over its rate limit"
 
 
-def plain_query(query: Query) -> str:
+def plain_query(query: SearchQuery) -> str:
     """Reduce a query to plain words, so that a prompt cannot use `!bang`, `:language`, `site:` or `NOT`."""
     text = query.question
     if len(text.encode()) <= FOLLOW_UP_BYTES:
@@ -74,7 +74,7 @@ class WebSearch(ABC):
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             raise ComeAgainError(f"Check the key and the proxy variables for {self.name}: {error}") from None
 
-    async def search(self, query: Query, seconds: float) -> list[Passage]:
+    async def search(self, query: SearchQuery, seconds: float) -> list[Passage]:
         if not (words := plain_query(query)):
             return []
         try:

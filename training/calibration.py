@@ -18,7 +18,7 @@ from ..engine.detect import TokenDetector
 from ..engine.errors import ComeAgainError
 from ..engine.verdict import Verdict
 from . import fitting
-from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, Labels
+from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, LabelSet
 from .stored import acting_score, is_readable, rescored
 
 FOLDS = 5
@@ -116,7 +116,7 @@ class Fit:
     promise: Promise | None
 
 
-def calibrate(labels: Labels, promise: Promise | None = None, name: str = "detector", seed: int = 0) -> Fit:
+def calibrate(labels: LabelSet, promise: Promise | None = None, name: str = "detector", seed: int = 0) -> Fit:
     """Fit a detector and its threshold to labelled answers.
 
     Without a promise, the threshold is cross-validated and the detector is then fitted on all the answers.
@@ -167,7 +167,7 @@ def calibrate(labels: Labels, promise: Promise | None = None, name: str = "detec
     return Fit(detector, [answer for _, answer in folds], judged(threshold), promise)
 
 
-def _fit(labels: Labels, answers: Sequence[Labelled], adapt: bool) -> TokenDetector:
+def _fit(labels: LabelSet, answers: Sequence[Labelled], adapt: bool) -> TokenDetector:
     """Fit the logprob classifier, and the calibration that combines it with later stages if there are any.
 
     If the logprob score decides which stages run, its classifier is kept, so that the same stages still run.
@@ -237,7 +237,7 @@ def _places(answers: Sequence[Labelled], seed: int) -> list[float]:
     return [places[answer.question] if answer.fair else math.inf for answer in answers]
 
 
-def _share_to_hold(labels: Labels, places: Sequence[float], promise: Promise) -> float:
+def _share_to_hold(labels: LabelSet, places: Sequence[float], promise: Promise) -> float:
     """Return the share of answers to hold out: half, or more if the promise needs it."""
     pairs = zip(labels.answers, places, strict=True)
     own = sorted(place for each, place in pairs if each.fair and each.is_wrong == promise.concerns_wrong)
@@ -251,7 +251,7 @@ def _share_to_hold(labels: Labels, places: Sequence[float], promise: Promise) ->
     return max(0.5, math.nextafter(own[promise.least_held_out - 1], 1))
 
 
-def _check_classes(labels: Labels) -> None:
+def _check_classes(labels: LabelSet) -> None:
     scored = [each for each in labels.answers if each.fair and each.findings.scored]
     if len(scored) < MIN_ROWS:
         raise labels.error(f"Too few answers: {len(scored)} can be used, and {MIN_ROWS} are needed.")

@@ -18,7 +18,7 @@ from ..runtime.guard import Guard
 from ..runtime.settings import Settings
 from .datasets import Answering, Case, digest
 from .journal import deliver, patient, pipeline_for
-from .labels import MIN_ROWS, Labelled, Labelling, Labels, policy_for
+from .labels import MIN_ROWS, Labelled, Labelling, LabelSet, policy_for
 from .recordings import Recording, in_parallel
 
 SAMPLING_TEMPERATURE = 0.7
@@ -33,13 +33,13 @@ class Collector:
     team: str | None = None
     samples: int = 5
 
-    async def collect(self, table: Sequence[Case]) -> Labels:
+    async def collect(self, table: Sequence[Case]) -> LabelSet:
         if self.team and self.team not in self.settings.keys:
             raise ComeAgainError(
                 f"There is no [keys.{self.team}] table. Name the settings file with --config."
             )
         evaluator = self.settings.evaluator and full_name(self.settings.evaluator)
-        labels = Labels(_labelling(table), policy_for(self.settings, "", self.team), evaluator=evaluator)
+        labels = LabelSet(_labelling(table), policy_for(self.settings, "", self.team), evaluator=evaluator)
         cases = _usable(table, labels)
         lacking = [case for case in cases if (case.text if evaluator else case.recorded) is None]
         async with Guard(patient(self.settings)) as guard:
@@ -125,7 +125,7 @@ def _name_of(policy: Policy) -> str:
     return digest(policy.setup, structs.replace(cast(TokenDetector, policy.detector), made={}))
 
 
-def _policy_of(labels: Labels, given: Policy, cases: Sequence[Case]) -> Policy:
+def _policy_of(labels: LabelSet, given: Policy, cases: Sequence[Case]) -> Policy:
     """Set and return the policy that these labels can calibrate.
 
     Reprompting is turned off if the table brings its own answers, because the labels are for those answers.
@@ -150,7 +150,7 @@ def _labelling(table: Sequence[Case]) -> Labelling:
     return "gold answers" if any(case.has_truth for case in table) else "model-labelled"
 
 
-def _usable(table: Sequence[Case], labels: Labels) -> list[Case]:
+def _usable(table: Sequence[Case], labels: LabelSet) -> list[Case]:
     """Drop unlabelled and repeated rows, and raise if too few remain, before the model is asked anything."""
     cases: dict[object, Case] = {}
     for case in table:

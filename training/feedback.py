@@ -17,10 +17,10 @@ from ..runtime.evaluator import DETECTOR_PREFIX, full_name
 from ..runtime.policies import Policies
 from ..runtime.settings import Settings
 from . import stored
-from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, Labels, logprobs_alone, policy_for
+from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, LabelSet, logprobs_alone, policy_for
 
 
-def from_records(settings: Settings, records: Sequence[Record], team: str | None = None) -> Labels:
+def from_records(settings: Settings, records: Sequence[Record], team: str | None = None) -> LabelSet:
     """Build labels for the configured policy if enough records match it, or else for the best-covered policy.
 
     Once the review page's random sample has enough labels, only those set the threshold.
@@ -75,12 +75,12 @@ def _only_model(records: Sequence[Record]) -> str:
     return records[0].model
 
 
-def _under(policy: Policy, groups: dict[Setup | None, list[Record]]) -> Labels:
+def _under(policy: Policy, groups: dict[Setup | None, list[Record]]) -> LabelSet:
     """Build the labels that are valid under `policy`, from records grouped by the setup that served them.
 
     A group is used whole or not at all, since the records that happen to convert are not a fair sample.
     """
-    labels, wanted = Labels("feedback", policy), policy.setup
+    labels, wanted = LabelSet("feedback", policy), policy.setup
     for setup, records in groups.items():
         if (
             setup
@@ -124,7 +124,7 @@ def _steer(detection: Detection) -> tuple[float | None, float | None]:
     return detection.score, detection.threshold
 
 
-def _add(labels: Labels, again: stored.Rejudging) -> None:
+def _add(labels: LabelSet, again: stored.Rejudging) -> None:
     record, findings = again.record, again.findings
     detection, detector = stored.findings_of(record).detection, labels.detector
     by_fallback = labels.policy.setup.has_later_stages and detection.name.startswith(DETECTOR_PREFIX)

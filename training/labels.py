@@ -40,7 +40,7 @@ class Labelled(Struct):
 
 
 @dataclass
-class Labels:
+class LabelSet:
     """A set of labelled answers, and where they came from."""
 
     labelling: Labelling

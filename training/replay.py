@@ -22,7 +22,7 @@ from . import stored
 from .journal import AT_ONCE, patient
 from .labels import MIN_ROWS
 from .recordings import in_parallel
-from .reports import Curve, Plot, Report, Table
+from .reports import Curve, Plot, Table, TextReport
 from .statistics import Estimate, proportion
 
 Fate = Literal["passed", "flagged", "warned", "blocked"]
@@ -173,7 +173,7 @@ class Replay:
             "notes": self._notes(),
         }
 
-    def report(self, subject: str) -> Report:
+    def report(self, subject: str) -> TextReport:
         def counted(outcomes: list[bool]) -> str:
             return f"{sum(outcomes):,} of {len(outcomes):,}: {_percent(proportion(outcomes))}"
 
@@ -197,7 +197,7 @@ class Replay:
             "All answers flagged": "length",
         }
         legend = {styles[name]: name for name in self.sweep}
-        return Report("Replay", subject, figures, self._notes(), legend, [self._plot(legend)], tables)
+        return TextReport("Replay", subject, figures, self._notes(), legend, [self._plot(legend)], tables)
 
     def _plot(self, legend: dict[str, str]) -> Plot:
         def curve(style: str, estimates: list[Estimate]) -> Curve:

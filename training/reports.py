@@ -14,7 +14,7 @@ from ..engine.verdict import Verdict
 from . import statistics
 from .calibration import FOLDS, Fit
 from .fitting import USUAL_FALSE_ALARMS
-from .labels import Labels
+from .labels import LabelSet
 from .stored import acting_score
 
 Point = tuple[float, float]
@@ -55,7 +55,7 @@ class Plot(NamedTuple):
 
 
 @dataclass
-class Report:
+class TextReport:
     title: str
     subject: str
     figures: Table
@@ -100,7 +100,7 @@ class _Column:
         self.thresholds = sorted({verdict.threshold for verdict in verdicts if verdict.score is not None})
 
 
-def of_calibration(labels: Labels, fit: Fit) -> Report:
+def of_calibration(labels: LabelSet, fit: Fit) -> TextReport:
     """Build the report that compares the old and the new detector."""
     wrong, groups = np.array([each.is_wrong for each in fit.unseen]), [each.question for each in fit.unseen]
     lengths = [each.length for each in fit.unseen if each.length is not None]
@@ -132,7 +132,7 @@ def of_calibration(labels: Labels, fit: Fit) -> Report:
         comparison += f" Answer length alone scores {statistics.auroc(wrong, lengths):.3f}."
     if change.high < 0:
         comparison += " The old detector ranks these answers better, perhaps because it was fitted on them."
-    return Report(
+    return TextReport(
         f"Calibration of {fit.detector.name}",
         " · ".join((*labels.models, labels.labelling)),
         [["", old.title, new.title], *([name, str(before[name]), str(after[name])] for name in before)],
@@ -142,7 +142,7 @@ def of_calibration(labels: Labels, fit: Fit) -> Report:
     )
 
 
-def _notes(labels: Labels, fit: Fit) -> list[str]:
+def _notes(labels: LabelSet, fit: Fit) -> list[str]:
     answers, promise = labels.answers, fit.promise
     fair, share = sum(each.fair for each in answers), sum(each.is_wrong for each in answers) / len(answers)
     notes = [labels.explain(f"{len(answers):,} answers, of which {share:.0%} are wrong.")]

@@ -23,7 +23,7 @@ from .recordings import Recording
 COLUMNS = ("id", "prompt", "answer", "flagged", "score", "reason", "doubtful", "evidence", "error")
 
 
-class Exchange(Struct):
+class AnswerRow(Struct):
     """A prompt and its answer. Both are None for an exported record that was stored without text."""
 
     where: str
@@ -47,8 +47,8 @@ class Exchange(Struct):
         return cls(row.where, name, Prompt(messages, context), answer or "")
 
 
-class Scored(Struct):
-    exchange: Exchange
+class ScoredRow(Struct):
+    exchange: AnswerRow
     verdict: Verdict
 
     @property
@@ -83,15 +83,15 @@ class Scored(Struct):
         return {name: text for name, text in texts.items() if text is not None}
 
 
-def read_exchanges(source: str | Path, limit: int | None = None) -> list[Exchange]:
+def read_exchanges(source: str | Path, limit: int | None = None) -> list[AnswerRow]:
     rows = read_records(source, limit)
     if (records := records_in(rows)) is None:
-        return list(map(Exchange.of, rows))
+        return list(map(AnswerRow.of, rows))
     pairs = zip(rows, records, strict=True)
-    return [Exchange(row.where, each.id, stored.prompt_of(each), each.answer, each) for row, each in pairs]
+    return [AnswerRow(row.where, each.id, stored.prompt_of(each), each.answer, each) for row, each in pairs]
 
 
-async def score(settings: Settings, exchanges: Sequence[Exchange]) -> AsyncIterator[Scored]:
+async def score(settings: Settings, exchanges: Sequence[AnswerRow]) -> AsyncIterator[ScoredRow]:
     """Yield a verdict on each exchange, in order. A backend is used only if some answer needs it."""
     async with Guard(patient(settings)) as guard:
         asks = settings.evaluator is None and any(each.source is None for each in exchanges)
@@ -100,10 +100,10 @@ async def score(settings: Settings, exchanges: Sequence[Exchange]) -> AsyncItera
             batch = exchanges[start : start + AT_ONCE]
             verdicts = await asyncio.gather(*(_verdict(guard, model, each) for each in batch))
             for each, verdict in zip(batch, verdicts, strict=True):
-                yield Scored(each, verdict)
+                yield ScoredRow(each, verdict)
 
 
-async def _verdict(guard: Guard, model: str, exchange: Exchange) -> Verdict:
+async def _verdict(guard: Guard, model: str, exchange: AnswerRow) -> Verdict:
     source, prompt, local = exchange.source, exchange.prompt, guard.settings.evaluator is not None
     if isinstance(source, Record):
         again = stored.Rejudging(stored.policy_of(guard.policies, source), source)

@@ -20,7 +20,7 @@ from comeagain.engine.policy import Policy
 from comeagain.runtime.tables import Row, read_records
 from comeagain.training.calibration import Promise, calibrate
 from comeagain.training.evaluation.evidence import measure_repair
-from comeagain.training.labels import Labelled, Labels
+from comeagain.training.labels import Labelled, LabelSet
 from comeagain.training.statistics import markdown
 
 FITTED_ARTICLES = 10
@@ -34,7 +34,7 @@ def trials(
     """For each random split, whether each answer that `calibrate` never saw is wrong, and is flagged."""
     for seed in range(SPLITS):
         shuffled, cut = random.Random(seed).sample(answers, len(answers)), int(LABELLED_SHARE * len(answers))
-        labels = Labels("gold answers", policy)
+        labels = LabelSet("gold answers", policy)
         for each in shuffled[:cut]:
             labels.add(each)
         served = replace(policy, detector=calibrate(labels, promise).detector)

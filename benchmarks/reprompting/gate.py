@@ -16,7 +16,7 @@ import typer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
-from comeagain.engine.entailment import DEFAULT_MODEL, MULTILINGUAL_MODEL, Head
+from comeagain.engine.entailment import DEFAULT_MODEL, MULTILINGUAL_MODEL, LinearProbe
 from comeagain.engine.reprompt.details import keeps_details
 from comeagain.engine.reprompt.gates import HEADS, gate, keeps_meaning
 from comeagain.engine.text import language_of
@@ -35,7 +35,7 @@ def texts(pair: Row) -> tuple[str, str]:
     return pair.text("question"), pair.text("paraphrase")
 
 
-def fit_head(name: str, pairs: Sequence[Row]) -> Head:
+def fit_head(name: str, pairs: Sequence[Row]) -> LinearProbe:
     ways = [way for pair in pairs for way in (texts(pair), texts(pair)[::-1])]
     states = torch.stack([each.states for each in load_entailment(name).encode(ways, LAYERS)])
     rows = states.view(len(pairs), 2, -1).sum(1).numpy()
@@ -49,7 +49,7 @@ def fit_head(name: str, pairs: Sequence[Row]) -> Head:
     )
     weights = model.fit(scaled, changed).coef_[0] / spread
     bias = model.intercept_[0] - weights @ centre - np.quantile(unseen[~changed], PASSING)
-    return Head(LAYERS, [float(f"{value:.4g}") for value in (*weights, bias / 2)])
+    return LinearProbe(LAYERS, [float(f"{value:.4g}") for value in (*weights, bias / 2)])
 
 
 def judges() -> dict[str, Callable[[str, str], bool]]:

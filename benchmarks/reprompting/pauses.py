@@ -17,16 +17,16 @@ from accelerate import Accelerator
 
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.models.language import load_language
-from comeagain.models.tuned import Recipe
+from comeagain.models.tuned import TuningRecipe
 from comeagain.training.statistics import estimate_mean, markdown
 from comeagain.training.tuning.data import read_squad, shorten
 from comeagain.training.tuning.model import PauseModel, Vocabulary
-from comeagain.training.tuning.training import Trainer, Workspace, divergence, gold_sample
+from comeagain.training.tuning.training import TuningLoop, Workspace, divergence, gold_sample
 
 ARTICLES = {"tune": slice(8), "design": slice(8, 10), "test": slice(10, None)}
 LAYOUTS = [("end", 0), ("question", 32), ("question", 5), ("end", 10), ("end", 3), ("throughout", 32)]
 """The first is the control."""
-RECIPE = Recipe(model="HuggingFaceTB/SmolLM2-135M-Instruct", passage_words=70)
+RECIPE = TuningRecipe(model="HuggingFaceTB/SmolLM2-135M-Instruct", passage_words=70)
 EXAMPLES, QUESTIONS = 320, 200
 
 
@@ -53,7 +53,9 @@ def losses(work: Path, pauser: Pauser) -> list[float]:
     )
     model.unfreeze("reverse-proxy")
     (work / "unfinished").mkdir(exist_ok=True)
-    trainer = Trainer(RECIPE, Accelerator(cpu=True, device_placement=False), Workspace(work), lambda *_: None)
+    trainer = TuningLoop(
+        RECIPE, Accelerator(cpu=True, device_placement=False), Workspace(work), lambda *_: None
+    )
     trainer.train(name, model, samples("tune", EXAMPLES))
     with torch.no_grad():
         return [

@@ -12,14 +12,17 @@ from comeagain.engine.reprompt.pauses import BANDS, measure
 from comeagain.engine.text import words
 from comeagain.models.language import load_language
 from comeagain.training.datasets import read_questions
-from comeagain.training.evaluation.reprompt import BASELINE, Row
+from comeagain.training.evaluation.reprompt import BASELINE, SavedResults
 from comeagain.training.statistics import auroc, estimate, markdown
 
 
 def main(arguments: list[str]) -> None:
     tag, scores, mended = load_language(), [], []
     for label, file, folder in zip(*[iter(arguments)] * 3, strict=True):
-        before, after = Row.open(Path(folder), BASELINE, "as-asked"), Row.open(Path(folder), label, "always")
+        before, after = (
+            SavedResults.open(Path(folder), BASELINE, "as-asked"),
+            SavedResults.open(Path(folder), label, "always"),
+        )
         for question in read_questions(file):
             found = measure(question.asked, tag(question.asked))
             scores.append([*(-getattr(found, name) for name in BANDS), len(words(question.asked))])

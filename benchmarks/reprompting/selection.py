@@ -15,7 +15,7 @@ import typer
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.reprompt.rewording import Rewording
 from comeagain.engine.reprompt.worker import Attribution, Worker, comprehend
-from comeagain.models.attribution import Attributor, CaptumAttributor, Path, Plan, load_attributor
+from comeagain.models.attribution import Attributor, CaptumAttributor, Path, PathPoints, load_attributor
 from comeagain.runtime import reprompt
 from comeagain.runtime.guard import backend_guard
 from comeagain.runtime.settings import Settings
@@ -26,11 +26,11 @@ REFERENCE = f"Packed, {STEPS} even steps"
 FEWEST_WORDINGS = 3
 """Between two there is next to nothing to choose."""
 PLANS = {
-    "All three methods, 32 points": Plan(32, 32, True),
-    "All three methods, 4 points": Plan(4, 4, True),
-    "SIG alone": Plan(0, 0, True),
-    "DIG alone, 1 point": Plan(0, 1, False),
-    "Equal word weights": Plan(0, 0, False),
+    "All three methods, 32 points": PathPoints(32, 32, True),
+    "All three methods, 4 points": PathPoints(4, 4, True),
+    "SIG alone": PathPoints(0, 0, True),
+    "DIG alone, 1 point": PathPoints(0, 1, False),
+    "Equal word weights": PathPoints(0, 0, False),
 }
 
 
@@ -56,11 +56,11 @@ def ways(
     reader, even = packed.reader, Attributor(packed.reader)
     even.straight, even.anchored = Path(even.straight.corners), Path(even.anchored.corners)
 
-    def planned(attributor: Attributor, plan: Plan, texts: Sequence[str]) -> Attribution:
+    def planned(attributor: Attributor, plan: PathPoints, texts: Sequence[str]) -> Attribution:
         return attributor.weigh(texts, reader.read(texts), plan)
 
     return {
-        REFERENCE: partial(planned, even, Plan(STEPS, STEPS, True)),
+        REFERENCE: partial(planned, even, PathPoints(STEPS, STEPS, True)),
         **({"Captum": partial(CaptumAttributor(reader, STEPS), seconds=0)} if captum else {}),
         **{name: partial(planned, packed, plan) for name, plan in PLANS.items()},
         "The default budget": partial(packed, seconds=seconds),

@@ -17,7 +17,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 from comeagain.engine.prompt import Message, Prompt
-from comeagain.engine.verify.search import Query
+from comeagain.engine.verify.search import SearchQuery
 from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, open_indexer
 from comeagain.sources.index import DocumentIndex
 
@@ -75,8 +75,8 @@ def translations(path: Path, work: Path, design: bool) -> Iterator[Case]:
 
 
 async def recall(case: Case, index: DocumentIndex, alone: bool) -> float:
-    query = Query.of(Prompt(tuple(Message(each["role"], each["content"]) for each in case.messages)))
-    found = await index.search(Query(query.question) if alone else query, 600)
+    query = SearchQuery.of(Prompt(tuple(Message(each["role"], each["content"]) for each in case.messages)))
+    found = await index.search(SearchQuery(query.question) if alone else query, 600)
     return len(case.files & {passage.source for passage in found}) / len(case.files)
 
 

@@ -13,7 +13,7 @@ from ...engine.errors import ComeAgainError
 from ...runtime.outputs import check_writable, is_csv, table_writer
 from ...runtime.settings import Settings
 from ...runtime.tables import SOURCE_HELP
-from ...training.scoring import COLUMNS, Scored, read_exchanges, score
+from ...training.scoring import COLUMNS, ScoredRow, read_exchanges, score
 from ..flags import with_settings
 
 _SETTINGS = ("upstream", "upstream_key", "model", "evaluator", "evaluator_detector", "detector", "threshold")
@@ -27,7 +27,7 @@ def command(
     limit: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
 ) -> None:
     """Score answers from anywhere, and print a line of JSON for each."""
-    exchanges, results = read_exchanges(file, limit), list[Scored]()
+    exchanges, results = read_exchanges(file, limit), list[ScoredRow]()
     if output:
         check_writable(output, file)
 

@@ -10,13 +10,13 @@ import typer
 from ...engine.errors import require_extra
 from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Pauser
-from ...models.tuned import Method, Preset, Recipe, Teacher, TuningRecord, preset_values
+from ...models.tuned import Method, Preset, Teacher, TuningRecipe, TuningRecord, preset_values
 from ...runtime import reprompt
 from ...runtime.settings import DEFAULT_MODEL, Settings
 from ..flags import with_settings
 from ..progress import PhaseProgress
 
-DEFAULT = Recipe(model=DEFAULT_MODEL)
+DEFAULT = TuningRecipe(model=DEFAULT_MODEL)
 
 
 def _size(help_text: str, least: float = 1) -> Any:
@@ -66,7 +66,7 @@ def command(
         "batch_size": batch_size,
         "learning_rate": learning_rate,
     }
-    recipe = Recipe(
+    recipe = TuningRecipe(
         model=settings.model or DEFAULT_MODEL,
         small_model=small_model,
         method=method,

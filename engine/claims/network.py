@@ -85,7 +85,7 @@ class _Lanes:
         )
 
 
-class Network:
+class ClaimClassifier:
     """The classifier of sentences, requests and JSON keys. Each of these tasks has its own `Head`."""
 
     def __init__(self, weights: Weights) -> None:
@@ -125,5 +125,5 @@ class Network:
 
 
 @cache
-def network() -> Network:
-    return Network(msgspec.msgpack.decode(gzip.decompress(WEIGHTS.read_bytes()), type=Weights))
+def network() -> ClaimClassifier:
+    return ClaimClassifier(msgspec.msgpack.decode(gzip.decompress(WEIGHTS.read_bytes()), type=Weights))

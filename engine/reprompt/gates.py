@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..entailment import Head, Pair, Reading
+from ..entailment import LinearProbe, Pair, PairScores
 from ..text import language_of, words
 from .details import keeps_details
 from .report import Candidate, Rejection
@@ -14,23 +14,23 @@ from .report import Candidate, Rejection
 MIN_EDITS = 3
 MIN_ENTAILMENT = 0.5
 BARE_ENTAILMENT = 0.95
-"""The least entailment for a model without a `Head`.
+"""The least entailment for a model without a `LinearProbe`.
 
 Such a model finds most changed questions entailed too, only less surely.
 """
 HEADS = Path(__file__).with_name("heads.json")
 
-Reader = Callable[[Sequence[Pair], bool], list[Reading]]
+Reader = Callable[[Sequence[Pair], bool], list[PairScores]]
 """Reads pairs with the model for English, or else with the one for other languages."""
 
 
 @cache
-def shipped_heads() -> dict[str, Head]:
+def shipped_heads() -> dict[str, LinearProbe]:
     """The shipped heads, by model name.
 
     A pair's meaning has changed if the doubts of its two directions sum to more than zero.
     """
-    return msgspec.json.decode(HEADS.read_bytes(), type=dict[str, Head])
+    return msgspec.json.decode(HEADS.read_bytes(), type=dict[str, LinearProbe])
 
 
 def gate(question: str, paraphrases: Sequence[str], read: Reader) -> list[Candidate]:
@@ -54,7 +54,7 @@ def gate(question: str, paraphrases: Sequence[str], read: Reader) -> list[Candid
     return candidates
 
 
-def keeps_meaning(ways: Sequence[Reading]) -> bool:
+def keeps_meaning(ways: Sequence[PairScores]) -> bool:
     """Whether a paraphrase means the same as the question, given the entailment in both directions."""
     doubt, least = sum(way.doubt for way in ways), min(way.entailment for way in ways)
     return doubt <= 0 and least >= (MIN_ENTAILMENT if doubt else BARE_ENTAILMENT)

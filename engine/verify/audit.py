@@ -10,7 +10,7 @@ from ..odds import logit
 from ..text import Range
 from .catalog import Catalog, Chunk, Chunks
 from .citations import DOUBTFUL, MOST_BACKED, OUTMATCHED, Citation, citations_in, compare, weakest, without
-from .claims import SURE, Claim, Miscitation, Place, Strictness
+from .claims import SURE, CheckedClaim, Miscitation, Place, Strictness
 from .marks import Reference, marks_in
 from .reading import Risk, Risks, length_of
 from .stretches import STRETCH_BYTES
@@ -46,7 +46,7 @@ class Doubt(NamedTuple):
     rival: Chunk | None
 
 
-def cited_in(text: str, places: Sequence[Place], earlier: Sequence[Claim], catalog: Catalog) -> Cited:
+def cited_in(text: str, places: Sequence[Place], earlier: Sequence[CheckedClaim], catalog: Catalog) -> Cited:
     """Find the citations in `places` and in the last `earlier` claims.
 
     In a stream, a mark may arrive after the claim that it belongs to.
@@ -86,8 +86,8 @@ class Audit:
         text: str,
         start: int,
         cited: Cited,
-        earlier: Sequence[Claim],
-        new: Sequence[Claim],
+        earlier: Sequence[CheckedClaim],
+        new: Sequence[CheckedClaim],
         catalog: Catalog,
     ) -> None:
         self._text, self._blanks, self._catalog, self._new = text, cited.blanks, catalog, new
@@ -123,7 +123,7 @@ class Audit:
         if margin >= 0:
             self._wrong[doubt.blamed] = self._miscitation(doubt.blamed, margin, doubt.rival)
 
-    def claims(self, quote: Callable[[str, Sequence[Window], Chunks], Piece | None]) -> list[Claim]:
+    def claims(self, quote: Callable[[str, Sequence[Window], Chunks], Piece | None]) -> list[CheckedClaim]:
         """The new claims, with their wrong citations attached.
 
         A rightly cited claim gets its quotation from the chunk that it cites.
@@ -139,7 +139,7 @@ class Audit:
                 place = self._claim_of(citation.choices[0][0]).place
                 cited[place] = (*cited.get(place, ()), *citation.chunks[:MOST_CHUNKS])
 
-        def audited(claim: Claim) -> Claim:
+        def audited(claim: CheckedClaim) -> CheckedClaim:
             if claim.place in miscited:
                 return replace(claim, miscited=miscited[claim.place])
             if claim.place in cited and claim.standing == "supported" and claim.margin(self._length) < 0:
@@ -177,7 +177,7 @@ class Audit:
         blamed = weakest(self._said(words), citation.references)
         return Doubt(doubt, chunks, words, sentence, blamed, rival if claim.standing == "supported" else None)
 
-    def _claimed(self, choices: Sequence[tuple[Range, Range]]) -> Iterator[tuple[Range, Range, Claim]]:
+    def _claimed(self, choices: Sequence[tuple[Range, Range]]) -> Iterator[tuple[Range, Range, CheckedClaim]]:
         for words, sentence in choices:
             claim = self._claim_of(words)
             if claim.standing != "no_claim":
@@ -190,11 +190,11 @@ class Audit:
                 return compare(self._said(words), (), self._read_beside(claim)).rival
         return None
 
-    def _claim_of(self, words: Range) -> Claim:
+    def _claim_of(self, words: Range) -> CheckedClaim:
         said = self._said(words)
         return _claim_at(self._claims, words[1] - len(said.lstrip(" \t\r\n.,;:")))
 
-    def _read_beside(self, claim: Claim) -> Iterator[Chunk]:
+    def _read_beside(self, claim: CheckedClaim) -> Iterator[Chunk]:
         return (chunk for _, chunk in self._catalog.parts(claim.windows) if chunk)
 
     def _said(self, words: Range) -> str:
@@ -208,6 +208,6 @@ class Audit:
         return Miscitation(start, end, text[start:end], margin, meant and meant.piece.source)
 
 
-def _claim_at(claims: Sequence[Claim], position: int) -> Claim:
+def _claim_at(claims: Sequence[CheckedClaim], position: int) -> CheckedClaim:
     """The claim that holds a position, or else the next."""
     return claims[min(bisect_right(claims, position, key=lambda claim: claim.place.end), len(claims) - 1)]

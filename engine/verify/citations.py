@@ -17,7 +17,7 @@ from .corpus import OPAQUE
 from .marks import LABEL, Mark, Reference
 
 DOUBTFUL = 0.3
-"""A citation is doubtful from this `Comparison.doubt` up.
+"""A citation is doubtful from this `CitationMatch.doubt` up.
 
 That is the rival chunk's share of the matching words which tell the two chunks apart.
 """
@@ -45,7 +45,7 @@ class Citation(NamedTuple):
         return tuple(dict.fromkeys(chunk for each in self.references for chunk in each.chunks))
 
 
-class Comparison(NamedTuple):
+class CitationMatch(NamedTuple):
     """How well the cited chunks match some words, compared with the other chunks."""
 
     doubt: float | None
@@ -141,7 +141,7 @@ def _references(runs: Iterable[Mark]) -> list[Reference]:
     return [each for run in runs for each in run.references]
 
 
-def compare(said: str, cited: Chunks, read: Iterable[Chunk]) -> Comparison:
+def compare(said: str, cited: Chunks, read: Iterable[Chunk]) -> CitationMatch:
     """Compare the words of `said` with the cited chunks and with their best rival.
 
     The rival is sought in `read`, the chunks that the checker read `said` against.
@@ -151,7 +151,7 @@ def compare(said: str, cited: Chunks, read: Iterable[Chunk]) -> Comparison:
     others = {chunk: wanted & chunk.terms for chunk in read if chunk not in cited}
     holders = Counter(term for terms in (own, *others.values()) for term in terms)
     if not holders:
-        return Comparison(None, None)
+        return CitationMatch(None, None)
 
     def weight(terms: Iterable[str]) -> float:
         return math.fsum(1 / holders[term] for term in terms)
@@ -161,7 +161,7 @@ def compare(said: str, cited: Chunks, read: Iterable[Chunk]) -> Comparison:
     doubt = gain / (gain + weight(own - others[rival])) if rival and gain else 0.0
     telling = _telling(said)
     is_opaque = len(own & telling) < OPAQUE * len(telling)
-    return Comparison(max(doubt, DOUBTFUL) if is_opaque else doubt, rival if gain else None)
+    return CitationMatch(max(doubt, DOUBTFUL) if is_opaque else doubt, rival if gain else None)
 
 
 def weakest(said: str, references: Sequence[Reference]) -> Reference:

@@ -56,7 +56,7 @@ class Miscitation(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class CheckedClaim:
     """A sentence, a line or a JSON field, with what the checks found."""
 
     place: Place
@@ -122,17 +122,17 @@ def risks_by_place(places: Sequence[Place], risks: Sequence[Risk]) -> list[list[
 
 def claim_of(
     text: str, place: Place, risks: Sequence[Risk], strictness: Strictness, threshold: Threshold
-) -> Claim:
+) -> CheckedClaim:
     """Build the claim for one place from the risks of its tokens."""
     own = text[place.start : place.end]
     if not risks:
-        return Claim(place, own, "no_claim", logit(0), threshold)
+        return CheckedClaim(place, own, "no_claim", logit(0), threshold)
     worst = max(risks, key=strictness.log_odds)
     tokens = [(risk.start, risk.end, strictness.log_odds(risk)) for risk in risks]
     is_contradicted = worst.contradicted >= (
         strictness.unsupported * worst.unsupported + strictness.outside * worst.outside
     )
-    return Claim(
+    return CheckedClaim(
         place,
         own,
         _standing(risks, strictness),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 
 from ..text import WORD, Range, is_foreign, language_of, sentences, words
-from .figures import Ledger, figures
+from .figures import KnownFigures, figures
 from .reading import LONGEST_RUN, RUNS, Hint, Shown, Stretch
 from .windows import Piece, Window, windows_of
 
@@ -131,8 +131,8 @@ class Corpus:
         return list(results)[-1:]
 
     @cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(piece.text for piece in self.pieces if _counts(piece))
+    def _ledger(self) -> KnownFigures:
+        return KnownFigures(piece.text for piece in self.pieces if _counts(piece))
 
     def _copied(self, text: str, windows: Iterable[Window]) -> Iterator[Hint]:
         """For each word of `text`, a hint with the length of the longest copied run that includes it."""

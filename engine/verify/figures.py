@@ -133,7 +133,7 @@ def _number(match: re.Match[str], point: str) -> Figure:
     return Figure(*match.span(), value * scale, scale * 10 ** -len(fraction), parts=parts)
 
 
-class Ledger:
+class KnownFigures:
     """The figures of some texts, against which an answer's are checked."""
 
     def __init__(self, texts: Iterable[str]) -> None:

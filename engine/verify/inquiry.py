@@ -15,7 +15,7 @@ from .audit import Audit, Cited, Doubt, apart_from, cited_in
 from .catalog import Catalog, Chunks
 from .checker import Checker
 from .citations import without
-from .claims import Claim, Place, Strictness, claim_of, places_in, risks_by_place
+from .claims import CheckedClaim, Place, Strictness, claim_of, places_in, risks_by_place
 from .conversation import encodable, holds_evidence, piece_of, pieces_of, question_of, shortened
 from .corpus import Corpus
 from .identifiers import References
@@ -41,7 +41,7 @@ class Released:
     """
 
     end: int = 0
-    claims: Sequence[Claim] = ()
+    claims: Sequence[CheckedClaim] = ()
     """The claims since the previous node."""
     following: dict[str, "Released"] = field(default_factory=dict)
     """The next nodes, by their text. A request's choices may start alike and then differ."""
@@ -101,8 +101,8 @@ class Inquiry:
             steps.append(step)
 
     async def read_text(
-        self, text: str, start: int, earlier: Sequence[Claim], timer: asyncio.Timeout
-    ) -> list[Claim]:
+        self, text: str, start: int, earlier: Sequence[CheckedClaim], timer: asyncio.Timeout
+    ) -> list[CheckedClaim]:
         """Check `text[start:]` and its citations, and return its claims.
 
         `earlier` are the claims before `start`.
@@ -124,7 +124,7 @@ class Inquiry:
             audit.settle(doubt, await self._checker.read(shown, self._turn.owner, timer))
         return await self.off_loop(lambda: audit.claims(self._quote))
 
-    async def read_call(self, call: Call, number: int, timer: asyncio.Timeout) -> list[Claim]:
+    async def read_call(self, call: Call, number: int, timer: asyncio.Timeout) -> list[CheckedClaim]:
         """Check a tool call's arguments, and return their claims.
 
         Most arguments are the model's to choose, so only contradictions and unknown identifiers count.
@@ -132,13 +132,13 @@ class Inquiry:
         places = places_in(call.text, 0, f"tool_calls/{number}")
         claims = await self._read(lambda: self.corpus, call.text, places, call.name or "call", timer)
 
-        def looked_up(claim: Claim) -> Claim:
+        def looked_up(claim: CheckedClaim) -> CheckedClaim:
             is_invented = not self._is_partial and self._references.lacks_argument(claim.text)
             return replace(claim, invented=[claim.place[:2]]) if is_invented else claim
 
         return await self.off_loop(lambda: list(map(looked_up, claims)))
 
-    def _cited(self, text: str, places: Sequence[Place], earlier: Sequence[Claim]) -> Cited:
+    def _cited(self, text: str, places: Sequence[Place], earlier: Sequence[CheckedClaim]) -> Cited:
         """The answer's citations.
 
         There are none to check if the model saw input that the proxy cannot see, since a mark may then name
@@ -174,7 +174,7 @@ class Inquiry:
         tool: str,
         timer: asyncio.Timeout,
         marks: Sequence[Range] = (),
-    ) -> list[Claim]:
+    ) -> list[CheckedClaim]:
         """Run the checker on `places`, and return a claim for each.
 
         Risks within the citation `marks` are dropped, since citations are checked separately.
@@ -195,7 +195,7 @@ class Inquiry:
             slips += [(lead + a, lead + b) for a, b in corpus.slips(shown) if lead + a >= start]
             read |= {place: (shown.windows, threshold) for place in places if start <= place.start < end}
 
-        def claim(place: Place, own: Sequence[Risk]) -> Claim:
+        def claim(place: Place, own: Sequence[Risk]) -> CheckedClaim:
             windows, threshold = read[place]
             strictness = Strictness(False, False) if tool else self._strictness(windows)
             made = claim_of(text, place, own, strictness, threshold)
@@ -232,10 +232,10 @@ class Inquiry:
         self,
         search: Callable[[str], Awaitable[Found]],
         text: str,
-        claims: list[Claim],
+        claims: list[CheckedClaim],
         timer: asyncio.Timeout,
         marks: Sequence[Range],
-    ) -> list[Claim]:
+    ) -> list[CheckedClaim]:
         """Searches for each claim that is not supported, and reads those again if that finds anything new."""
         wanting = [claim for claim in claims if claim.standing == "open" or claim.margin(0) >= 0]
         results = await asyncio.gather(*(search(claim.text) for claim in wanting[:MOST_SEARCHES]))
@@ -249,7 +249,7 @@ class Inquiry:
         again = await self._read(lambda: Corpus(pieces), text, places, "", timer, marks)
         return [new if old in wanting else old for old, new in zip(claims, again, strict=True)]
 
-    def _with_references(self, claim: Claim, is_bound: bool) -> Claim:
+    def _with_references(self, claim: CheckedClaim, is_bound: bool) -> CheckedClaim:
         """The claim, with its invented links and identifiers marked.
 
         A link to an unknown host counts only if `is_bound`, when the answer rests on the evidence: general

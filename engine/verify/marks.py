@@ -103,13 +103,13 @@ def marks_in(text: str, start: int, end: int, catalog: Catalog) -> list[Mark]:
     """The marks of `text[start:end]`, which must not start inside code."""
     if not catalog.chunks:
         return []
-    reader = _Reader(text, start, end, catalog)
+    reader = _MarkScanner(text, start, end, catalog)
     marks = list(islice(reader.marks(), MOST_MARKS))
     # Footnotes at the end of an answer define what its numbers mean, so the marks are read a second time.
     return list(islice(reader.marks(), MOST_MARKS)) if reader.notes else marks
 
 
-class _Reader:
+class _MarkScanner:
     """Scans an answer for citation marks, and resolves them against the catalog."""
 
     def __init__(self, text: str, start: int, end: int, catalog: Catalog) -> None:

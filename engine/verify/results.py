@@ -9,7 +9,7 @@ from ..markup import without_markdown
 from ..odds import as_score
 from ..text import WORD, Range
 from ..verdict import Category, Span, is_in_call
-from .claims import Claim
+from .claims import CheckedClaim
 from .figures import figures
 from .report import EvidenceReport, Label, SentenceCheck
 
@@ -20,12 +20,12 @@ MARKED = 2.5
 """A span runs on over words whose log-odds are at most this far below the threshold."""
 
 
-def verification(claims: Sequence[Claim], length: float) -> Verification:
+def verification(claims: Sequence[CheckedClaim], length: float) -> Verification:
     """The finding for an answer's claims, scored by the worst of them.
 
     An answer with no flagged claim gets a score only if the evidence supports every claim.
     """
-    labelled: list[tuple[Claim, Label]] = [
+    labelled: list[tuple[CheckedClaim, Label]] = [
         (claim, label) for claim in claims if (label := label_of(claim, length))
     ]
     if not labelled:
@@ -51,7 +51,7 @@ def verification(claims: Sequence[Claim], length: float) -> Verification:
     )
 
 
-def label_of(claim: Claim, length: float) -> Label | None:
+def label_of(claim: CheckedClaim, length: float) -> Label | None:
     """A claim's label, or None if it claims nothing.
 
     A tool call's argument gets a label only if it is wrong.
@@ -65,7 +65,7 @@ def label_of(claim: Claim, length: float) -> Label | None:
     return "support" if claim.standing == "supported" else "not_enough_info"
 
 
-def _check(claim: Claim, label: Label, length: float) -> SentenceCheck:
+def _check(claim: CheckedClaim, label: Label, length: float) -> SentenceCheck:
     margin = claim.margin(length)
     is_open = label != "support" and margin < 0
     quote = None if is_open else claim.quote
@@ -82,7 +82,7 @@ def _check(claim: Claim, label: Label, length: float) -> SentenceCheck:
     )
 
 
-def _spans(claim: Claim, length: float) -> list[Span]:
+def _spans(claim: CheckedClaim, length: float) -> list[Span]:
     """The spans of a flagged claim.
 
     An invented identifier in a wrong citation is marked once, as a citation.
@@ -96,7 +96,7 @@ def _spans(claim: Claim, length: float) -> list[Span]:
     return sorted([*cited, *apart], key=lambda span: span.start)
 
 
-def _wrong_words(claim: Claim, length: float) -> Iterator[Span]:
+def _wrong_words(claim: CheckedClaim, length: float) -> Iterator[Span]:
     offset, score = claim.place.start, as_score(claim.own_margin(length))
     kind = "contradicted" if label_of(claim, length) == "refute" else "unsupported"
     exact = [*claim.invented, *claim.slips]
@@ -119,7 +119,7 @@ def _wrong_words(claim: Claim, length: float) -> Iterator[Span]:
         )
 
 
-def _risky_runs(claim: Claim, length: float) -> list[Range]:
+def _risky_runs(claim: CheckedClaim, length: float) -> list[Range]:
     """The runs of whole words around the flagged words, or the whole claim if no word stands out."""
     threshold = claim.threshold.at(length)
     words, first = [], 0

@@ -34,7 +34,7 @@ _PARAGRAPH_BREAK = re.compile(r"\n[^\S\n]*\n")
 log = logging.getLogger("comeagain")
 
 
-class Query(Struct, frozen=True):
+class SearchQuery(Struct, frozen=True):
     """A search query, as plain text without operators.
 
     It includes earlier messages, which give a follow-up such as "and for Pro?" its subject.
@@ -47,7 +47,7 @@ class Query(Struct, frozen=True):
     """What the assistant last said. It may quote the operator's documents, so it never goes to the web."""
 
     @classmethod
-    def of(cls, prompt: Prompt) -> "Query":
+    def of(cls, prompt: Prompt) -> "SearchQuery":
         asked: list[str] = []
         reply = ""
         for message in reversed(prompt.messages):
@@ -74,7 +74,7 @@ class Nearest(Job[dict[str, float]], frozen=True):
     """The keys of the passages in an index that are nearest in meaning, each with its cosine."""
 
     index: str
-    query: Query
+    query: SearchQuery
 
 
 def _ends(text: str) -> str:
@@ -112,7 +112,7 @@ class Source(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def search(self, query: Query, seconds: float) -> list[Passage]:
+    async def search(self, query: SearchQuery, seconds: float) -> list[Passage]:
         """Up to `RESULTS` passages, best first, with their origin. Raises `SourceError`."""
         ...
 
@@ -134,7 +134,7 @@ class Search:
         """Whether there is any source to ask."""
         return bool(self._sources(turn))
 
-    def start(self, turn: Turn, query: Query, seconds: float, web: bool) -> asyncio.Task[Found]:
+    def start(self, turn: Turn, query: SearchQuery, seconds: float, web: bool) -> asyncio.Task[Found]:
         sources = self._sources(turn, web) if query.question else []
         task = asyncio.create_task(_ask_all(sources, query, seconds))
         self._running.add(task)
@@ -165,7 +165,7 @@ class SearchSession:
         """Search for the conversation's question or, in the index alone, for one claim."""
         if not self._search.covers(turn):
             return Found([], [])
-        query = Query.of(turn.prompt) if claim is None else Query(_ends(claim))
+        query = SearchQuery.of(turn.prompt) if claim is None else SearchQuery(_ends(claim))
         trusted = turn.grounding.trusted
         web = claim is None and "web" in trusted
         key = query, web, "index" in trusted and turn.grounding.index
@@ -175,13 +175,13 @@ class SearchSession:
         return await asyncio.shield(self._started[key])
 
 
-async def _ask_all(sources: Sequence[Source], query: Query, seconds: float) -> Found:
+async def _ask_all(sources: Sequence[Source], query: SearchQuery, seconds: float) -> Found:
     results = await asyncio.gather(*(_ask(source, query, seconds) for source in sources))
     passages = dict.fromkeys(passage for result in results for passage in result.passages)
     return Found(list(passages), [failure for result in results for failure in result.failures])
 
 
-async def _ask(source: Source, query: Query, seconds: float) -> Found:
+async def _ask(source: Source, query: SearchQuery, seconds: float) -> Found:
     try:
         return Found(await asyncio.wait_for(source.search(query, seconds), seconds), [])
     except TimeoutError:

@@ -9,7 +9,7 @@ STRETCH_BYTES = 1100
 LEAD_CHARACTERS = 160
 
 
-class Part(NamedTuple):
+class StretchBounds(NamedTuple):
     """One stretch: `text[start:end]` is judged.
 
     The checker reads from `lead`, so that pronouns have context.
@@ -20,13 +20,13 @@ class Part(NamedTuple):
     end: int
 
 
-def parts_of(text: str, start: int = 0) -> Iterator[Part]:
+def parts_of(text: str, start: int = 0) -> Iterator[StretchBounds]:
     """Cut `text[start:]` into stretches, between paragraphs or sentences where possible."""
     while start < len(text):
         end = fitting_end(text, start, STRETCH_BYTES)
         if end < len(text):
             end = best_break(text, start, end)
-        yield Part(_lead(text, start), start, end)
+        yield StretchBounds(_lead(text, start), start, end)
         start = end
 
 

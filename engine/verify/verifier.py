@@ -15,7 +15,7 @@ from ..reprompt.report import RepromptReport
 from ..stages import Ask, Attempt, Turn
 from ..verdict import Unchecked
 from .checker import Checker
-from .claims import Claim
+from .claims import CheckedClaim
 from .conversation import holds_evidence
 from .inquiry import Inquiry, Released
 from .reading import length_of
@@ -130,7 +130,7 @@ async def _read_ahead(turn: Turn, checker: Checker) -> None:
             await Inquiry(turn, checker, Found([], []), None).read_ahead(timer)
 
 
-async def _whole(inquiry: Inquiry, claims: Sequence[Claim], length: float) -> Verification:
+async def _whole(inquiry: Inquiry, claims: Sequence[CheckedClaim], length: float) -> Verification:
     """The finding for a whole answer, with the evidence's origins."""
 
     def report() -> Verification:
@@ -151,7 +151,7 @@ def _failed(inquiry: Inquiry) -> Verification:
     return finding
 
 
-def _deciding(claims: Sequence[Claim], length: float) -> list[Claim]:
+def _deciding(claims: Sequence[CheckedClaim], length: float) -> list[CheckedClaim]:
     """The worst claim of each label.
 
     They give the same score and label as all claims do, and keep a stream's reports small.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...engine.claims import kind_of
-from ...engine.entailment import Pair, Reading
+from ...engine.entailment import Pair, PairScores
 from ...engine.text import sentences, words
 from ...engine.verify.reading import Risk, Stretch, Threshold
 from ...engine.verify.windows import Window
@@ -19,7 +19,7 @@ class SentenceChecker:
 
     threshold = Threshold()
 
-    def __init__(self, classify: Callable[[Sequence[Pair]], list[Reading]]) -> None:
+    def __init__(self, classify: Callable[[Sequence[Pair]], list[PairScores]]) -> None:
         self._classify = classify
 
     def read(self, windows: list[Window], question: str, stretch: Stretch, owner: str = "") -> list[Risk]:
@@ -48,7 +48,7 @@ def evidence_in(windows: Sequence[Window], question: str) -> tuple[list[list[str
     return [[f"{each.header} {each.text}".strip() for each in own] for own in evidence if own], has_passages
 
 
-def _risk(start: int, end: int, readings: Sequence[Reading], has_passages: bool) -> Risk:
+def _risk(start: int, end: int, readings: Sequence[PairScores], has_passages: bool) -> Risk:
     supported = max((each.entailment for each in readings), default=0.0)
     contradicted = min(max((each.contradiction for each in readings), default=0.0), 1 - supported)
     rest = 1 - supported - contradicted

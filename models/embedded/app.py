@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..loading import load_for_inference, load_tokenizer
 from .generator import Service
-from .replies import ChatReply, CompletionReply, Json, Reply, ResponsesReply, frame
+from .replies import ChatReply, CompletionReply, Json, Responder, ResponsesReply, frame
 from .requests import ChatRequest, CompletionRequest, Refusal, ResponsesRequest, TokenizeRequest, parse
 
 
@@ -42,7 +42,7 @@ async def error_response(_: Request, error: Exception) -> Response:
 class Generated(Response):
     """An ASGI response that sends a reply, and cancels generation as soon as the client disconnects."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Responder) -> None:
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

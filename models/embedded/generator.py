@@ -15,8 +15,8 @@ import torch
 import transformers
 from msgspec import structs
 
-from .requests import MAX_SEQUENCES, CompletionRequest, Conversation, Generation, Refusal
-from .sequence import Sequence, Step, Vocabulary
+from .requests import MAX_SEQUENCES, ChatGeneration, CompletionRequest, Generation, Refusal
+from .sequence import GeneratedToken, Sequence, TokenDecoder
 
 PROMPT_TOKENS = 8192
 """The most prompt tokens in one batch, padding included. A longer prompt runs alone."""
@@ -150,11 +150,11 @@ MOST_CHARACTERS_A_TOKEN = 32
 """Text with more characters than this per token of context is refused untokenized, which saves minutes."""
 
 
-class Job:
+class GenerationJob:
     """The sequences that generate one request's choices, and the queue on which their tokens arrive."""
 
     def __init__(self, service: "Service", request: Generation, prompts: list[list[int]]) -> None:
-        self._steps: asyncio.Queue[Step | Exception] = asyncio.Queue()
+        self._steps: asyncio.Queue[GeneratedToken | Exception] = asyncio.Queue()
         deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._steps.put_nowait)
         self.prompt_tokens = sum(map(len, prompts))
         self.sequences: list[Sequence] = []
@@ -170,7 +170,7 @@ class Job:
     def completion_tokens(self) -> int:
         return sum(sequence.generated for sequence in self.sequences)
 
-    async def steps(self) -> AsyncIterator[Step]:
+    async def steps(self) -> AsyncIterator[GeneratedToken]:
         """Yield the tokens of all choices as they are generated, until every choice has finished."""
         unfinished = len(self.sequences)
         while unfinished:
@@ -194,10 +194,10 @@ class Service:
         self._defaults = model.generation_config
         ends = self._defaults.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        self.vocabulary = Vocabulary(tokenizer, frozenset(ends))
+        self.vocabulary = TokenDecoder(tokenizer, frozenset(ends))
         self.generator = Generator(model)
 
-    def chat_prompt(self, request: Conversation) -> list[int]:
+    def chat_prompt(self, request: ChatGeneration) -> list[int]:
         if not request.messages:
             raise Refusal("`messages` must hold at least one message.", "messages")
         opens_turn = request.add_generation_prompt

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from .generator import Job, Service
+from .generator import GenerationJob, Service
 from .requests import Generation
-from .sequence import Scored, Sequence, Speller, Step
+from .sequence import GeneratedToken, RankedToken, Sequence, Speller
 
 Json = dict[str, Any]
 
@@ -20,7 +20,7 @@ def frame(payload: Json) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
 
 
-class Reply:
+class Responder:
     """Starts a request's generation and formats the result. Each API has a subclass."""
 
     id_prefix: str
@@ -29,7 +29,7 @@ class Reply:
 
     def __init__(self, service: Service, request: Generation, prompts: list[list[int]]) -> None:
         self.request = request
-        self.job = Job(service, request, prompts)
+        self.job = GenerationJob(service, request, prompts)
         self.head = {
             "id": self.id_prefix + uuid.uuid4().hex,
             "created": int(time.time()),
@@ -37,7 +37,7 @@ class Reply:
         }
         self._vocabulary = service.vocabulary
 
-    def choice(self, steps: list[Step]) -> Json:
+    def choice(self, steps: list[GeneratedToken]) -> Json:
         """Return the fields of a choice that are specific to this API."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class Reply:
         return ()
 
     async def whole(self) -> Json:
-        by_choice: list[list[Step]] = [[] for _ in self.job.sequences]
+        by_choice: list[list[GeneratedToken]] = [[] for _ in self.job.sequences]
         async for step in self.job.steps():
             by_choice[step.choice].append(step)
         choices = list(map(self._choice, by_choice))
@@ -62,14 +62,14 @@ class Reply:
             yield frame(head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
-    def candidates(self, spelling: str, scored: Scored) -> list[tuple[str, float]]:
+    def candidates(self, spelling: str, scored: RankedToken) -> list[tuple[str, float]]:
         """Return (text, logprob) for the sampled token and then the alternatives by rank, as vLLM does."""
         others = [
             (self._vocabulary.spell(token), value) for token, value in scored.best if token != scored.token
         ]
         return [(spelling, scored.logprob), *others]
 
-    def entries(self, steps: list[Step]) -> list[Json]:
+    def entries(self, steps: list[GeneratedToken]) -> list[Json]:
         """Return logprobs in the format that the chat and Responses APIs share."""
         entries = []
         for step in steps:
@@ -91,7 +91,7 @@ class Reply:
             *(self._by_id(speller.spell(scored.token), scored) for scored in sequence.prompt_scores),
         ]
 
-    def _by_id(self, spelling: str, scored: Scored) -> Json:
+    def _by_id(self, spelling: str, scored: RankedToken) -> Json:
         listed = {
             str(scored.token): {"logprob": scored.logprob, "rank": scored.rank, "decoded_token": spelling}
         }
@@ -100,7 +100,7 @@ class Reply:
             listed.setdefault(str(token), entry)
         return listed
 
-    def _choice(self, steps: list[Step]) -> Json:
+    def _choice(self, steps: list[GeneratedToken]) -> Json:
         last = steps[-1]
         ending = {"finish_reason": last.finish_reason, "stop_reason": last.stop_reason}
         return {"index": last.choice} | self.choice(steps) | ending
@@ -110,7 +110,7 @@ class Reply:
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-class ChatReply(Reply):
+class ChatReply(Responder):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> Iterable[Json]:
@@ -118,7 +118,7 @@ class ChatReply(Reply):
         for sequence in self.job.sequences:
             yield {"index": sequence.choice, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def choice(self, steps: list[Step]) -> Json:
+    def choice(self, steps: list[GeneratedToken]) -> Json:
         text = "".join(step.text for step in steps)
         logprobs = None if self.request.alternatives is None else {"content": self.entries(steps)}
         if self.request.stream:
@@ -129,20 +129,20 @@ class ChatReply(Reply):
         return await super().whole() | {"prompt_logprobs": self.prompt_logprobs(self.job.sequences[0])}
 
 
-class CompletionReply(Reply):
+class CompletionReply(Responder):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, service: Service, request: Generation, prompts: list[list[int]]) -> None:
         super().__init__(service, request, prompts)
         self._offsets = [0] * len(self.job.sequences)
 
-    def choice(self, steps: list[Step]) -> Json:
+    def choice(self, steps: list[GeneratedToken]) -> Json:
         choice = {"text": "".join(step.text for step in steps), "logprobs": self._columns(steps)}
         if self.request.stream:
             return choice
         return choice | {"prompt_logprobs": self.prompt_logprobs(self.job.sequences[steps[0].choice])}
 
-    def _columns(self, steps: list[Step]) -> Json | None:
+    def _columns(self, steps: list[GeneratedToken]) -> Json | None:
         columns: Json = {"text_offset": [], "tokens": [], "token_logprobs": [], "top_logprobs": []}
         for step in steps:
             if step.scored is None:
@@ -156,7 +156,7 @@ class CompletionReply(Reply):
         return columns
 
 
-class ResponsesReply(Reply):
+class ResponsesReply(Responder):
     id_prefix = "resp_"
 
     async def whole(self) -> Json:
@@ -190,7 +190,7 @@ class ResponsesReply(Reply):
         # vLLM ends with this event even when the status is "incomplete".
         yield "completed", {"response": response}
 
-    def _part(self, steps: list[Step]) -> Json:
+    def _part(self, steps: list[GeneratedToken]) -> Json:
         text = "".join(step.text for step in steps)
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.entries(steps)}
 
@@ -217,7 +217,7 @@ class ResponsesReply(Reply):
             "parallel_tool_calls": False,
         }
 
-    def _finished(self, steps: list[Step]) -> Json:
+    def _finished(self, steps: list[GeneratedToken]) -> Json:
         is_cut = steps[-1].finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
         return self._response(status) | {

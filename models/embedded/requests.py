@@ -64,7 +64,7 @@ class ContentPart(Struct):
     text: str = ""
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
 
@@ -79,16 +79,16 @@ class Message(Struct):
         return {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
-class Conversation(Generation, kw_only=True):
+class ChatGeneration(Generation, kw_only=True):
     """A request whose prompt is built from messages with the chat template."""
 
-    messages: list[Message] = []
+    messages: list[ChatMessage] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class ChatRequest(Conversation, kw_only=True):
+class ChatRequest(ChatGeneration, kw_only=True):
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -116,8 +116,8 @@ class CompletionRequest(Generation, kw_only=True):
         return self.max_tokens or 16
 
 
-class ResponsesRequest(Conversation, kw_only=True):
-    input: str | list[Message]
+class ResponsesRequest(ChatGeneration, kw_only=True):
+    input: str | list[ChatMessage]
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
     include: list[str] = []
@@ -127,8 +127,8 @@ class ResponsesRequest(Conversation, kw_only=True):
     def __post_init__(self) -> None:
         if self.text.get("format") not in (None, {"type": "text"}):
             raise unsupported("structured output", "text")
-        turns = [Message("user", self.input)] if isinstance(self.input, str) else self.input
-        self.messages = [Message("system", self.instructions), *turns] if self.instructions else turns
+        turns = [ChatMessage("user", self.input)] if isinstance(self.input, str) else self.input
+        self.messages = [ChatMessage("system", self.instructions), *turns] if self.instructions else turns
         self.n = 1
 
     @property
@@ -140,7 +140,7 @@ class ResponsesRequest(Conversation, kw_only=True):
         return self.max_output_tokens
 
 
-class TokenizeRequest(Conversation, kw_only=True):
+class TokenizeRequest(ChatGeneration, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False

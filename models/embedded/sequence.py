@@ -17,7 +17,7 @@ UNFINISHED = "\ufffd"
 LONGEST_CHARACTER = 4
 
 
-class Scored(NamedTuple):
+class RankedToken(NamedTuple):
     """A token with its logprob and its rank in the model's distribution."""
 
     token: int
@@ -27,17 +27,17 @@ class Scored(NamedTuple):
     """The likeliest tokens with their logprobs, in order."""
 
 
-def score(logits: torch.Tensor, tokens: list[int], alternatives: int) -> list[Scored]:
+def score(logits: torch.Tensor, tokens: list[int], alternatives: int) -> list[RankedToken]:
     """Return each token's logprob, rank and alternatives, before temperature or penalties, as vLLM does."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=LOWEST_LOGPROB)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
     ranks = ((logprobs > own).count_nonzero(1) + 1).tolist()
     values, indices = (tensor.tolist() for tensor in logprobs.topk(alternatives))
     best = [list(zip(*pair, strict=True)) for pair in zip(indices, values, strict=True)]
-    return list(map(Scored, tokens, own.flatten().tolist(), ranks, best))
+    return list(map(RankedToken, tokens, own.flatten().tolist(), ranks, best))
 
 
-class Vocabulary:
+class TokenDecoder:
     """Decodes token ids to text, and knows the special and end-of-sequence tokens."""
 
     def __init__(self, tokenizer: Any, ends: frozenset[int]) -> None:
@@ -59,7 +59,7 @@ class Speller:
     A token that ends mid-character gives "", and a later token gives its text.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: TokenDecoder) -> None:
         self._vocabulary = vocabulary
         self._held: list[int] = []
 
@@ -95,14 +95,14 @@ class StopFilter:
 
 
 @dataclass(slots=True)
-class Step:
+class GeneratedToken:
     """One generated token."""
 
     choice: int
     spelling: str
     text: str
     """The text to send to the client now. It excludes special tokens and stop strings."""
-    scored: Scored | None
+    scored: RankedToken | None
     finish_reason: Literal["stop", "length"] | None
     stop_reason: str | None
 
@@ -115,12 +115,12 @@ class Sequence:
         choice: int,
         prompt: list[int],
         request: Generation,
-        vocabulary: Vocabulary,
-        deliver: Callable[[Step | Exception], object],
+        vocabulary: TokenDecoder,
+        deliver: Callable[[GeneratedToken | Exception], object],
     ) -> None:
         self.choice, self.prompt, self.request, self.deliver = choice, prompt, request, deliver
         self.tokens = list(prompt)
-        self.prompt_scores: list[Scored] = []
+        self.prompt_scores: list[RankedToken] = []
         """The prompt's logprobs, starting at its second token."""
         self.ended = False
         self._vocabulary = vocabulary
@@ -161,7 +161,7 @@ class Sequence:
             self.ended = True
         wanted = request.alternatives
         scored = None if wanted is None else score(logits[None], [token], wanted)[0]
-        self.deliver(Step(self.choice, spelling, text, scored, reason, self._stops.hit))
+        self.deliver(GeneratedToken(self.choice, spelling, text, scored, reason, self._stops.hit))
 
     def _choose(self, scores: Any) -> int:
         """Sample a token, applying penalties, temperature and filters in vLLM's order."""

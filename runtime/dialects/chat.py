@@ -13,7 +13,7 @@ from .base import Dialect, count_or_zero
 from .choices import ChoicesDialect
 from .codec import LONG_REPLY, Json
 from .logprobs import Spared, decode_without_logprobs, read_columns, read_entries, trim_columns, trim_entries
-from .stream import Lane
+from .stream import ChoiceState
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
 _GRAMMAR_KEYS = frozenset(
@@ -76,7 +76,7 @@ class Chat(ChoicesDialect):
         spares = self.wanted is None or (not self.asked and len(data) > LONG_REPLY)
         return decode_without_logprobs(data) if spares else super().decode(data)
 
-    def read_choice(self, choice: Json, lane: Lane, key: str) -> None:
+    def read_choice(self, choice: Json, lane: ChoiceState, key: str) -> None:
         message = choice.get(key)
         if message is None and key == "delta":
             message = choice[key] = {}
@@ -102,7 +102,7 @@ class Chat(ChoicesDialect):
             if self._hides_reasoning and lane.draft.reasoning and choice.get("token_ids"):
                 choice["token_ids"] = None
 
-    def _read_extras(self, message: Json, lane: Lane) -> None:
+    def _read_extras(self, message: Json, lane: ChoiceState) -> None:
         draft = lane.draft
         if message.get("tool_calls") or message.get("function_call"):
             draft.calls_tool = True
@@ -119,7 +119,7 @@ class Chat(ChoicesDialect):
             draft.reasoning.append(message[thoughts[0]])
             message.update(dict.fromkeys(thoughts) if self._hides_reasoning else {})
 
-    def _read_logprobs(self, choice: Json, logprobs: object, lane: Lane) -> None:
+    def _read_logprobs(self, choice: Json, logprobs: object, lane: ChoiceState) -> None:
         if isinstance(logprobs, Spared):
             lane.draft.tokens += logprobs.tokens
             choice["logprobs"] = logprobs.written
@@ -204,12 +204,12 @@ class Completions(ChoicesDialect):
             twin.body["prompt"], twin._prompts = self.body["prompt"][0], self._prompts[:1]
         return twin
 
-    def new_lane(self, index: int) -> Lane:
+    def new_lane(self, index: int) -> ChoiceState:
         lane = super().new_lane(index)
         lane.draft.echo = self._prompt_of(index) if self.body.get("echo") else ""
         return lane
 
-    def read_choice(self, choice: Json, lane: Lane, key: str) -> None:
+    def read_choice(self, choice: Json, lane: ChoiceState, key: str) -> None:
         text = choice.get("text")
         if not isinstance(text, str) and (text is not None or key == "message"):
             raise bad_response("a choice without text")
@@ -226,7 +226,7 @@ class Completions(ChoicesDialect):
             )
             choice.update({name: None for name in added if name in choice})
 
-    def _read_logprobs(self, logprobs: object, lane: Lane) -> None:
+    def _read_logprobs(self, logprobs: object, lane: ChoiceState) -> None:
         surplus = self.wanted if self.asked else None
         if not isinstance(logprobs, dict):
             lane.draft.malformed = True

@@ -11,7 +11,7 @@ from ..errors import ApiError, ReportedError, bad_response
 from . import codec
 from .base import Dialect, count_or_zero, drop_echoes, show_verdict
 from .codec import Json
-from .stream import Event, Lane, Stream
+from .stream import ChoiceState, Event, Stream
 
 _CONTENT_FILTER = ("index", "finish_reason", "content_filter_results", "content_filter_offsets")
 
@@ -31,11 +31,11 @@ class ChoicesDialect(Dialect):
     def can_stop_early(self) -> bool:
         return self.single_choice and not self.body.get("stream_options")
 
-    def new_lane(self, index: int) -> Lane:
-        return Lane(Segment(index, Draft(), False), self.text_filter and self.text_filter())
+    def new_lane(self, index: int) -> ChoiceState:
+        return ChoiceState(Segment(index, Draft(), False), self.text_filter and self.text_filter())
 
     @abstractmethod
-    def read_choice(self, choice: Json, lane: Lane, key: str) -> None:
+    def read_choice(self, choice: Json, lane: ChoiceState, key: str) -> None:
         """Add a choice, or a chunk of one, to its draft. `key` is `message` or `delta`."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class ChoicesStream(Stream):
     def __init__(self, dialect: ChoicesDialect) -> None:
         super().__init__()
         self._dialect = dialect
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, ChoiceState] = {}
         self._riskiest: Delivery | None = None
         self._latest: Json = {}
         self._swapped_usage: Json | None = None

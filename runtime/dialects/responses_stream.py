@@ -12,7 +12,7 @@ from .codec import Json
 from .logprobs import read_entries
 from .messages import objects
 from .responses import Responses, message_item, text_part, text_parts
-from .stream import Event, Lane, Stream
+from .stream import ChoiceState, Event, Stream
 
 TEXT_DELTA = "response.output_text.delta"
 _OPENING = frozenset({"response.created", "response.queued", "response.in_progress"})
@@ -26,7 +26,7 @@ class ResponsesStream(Stream):
     def __init__(self, dialect: Responses) -> None:
         super().__init__()
         self._dialect = dialect
-        self._lane = Lane(Segment(0, Draft(), False), dialect.text_filter and dialect.text_filter())
+        self._lane = ChoiceState(Segment(0, Draft(), False), dialect.text_filter and dialect.text_filter())
         self._in_reasoning = False
         self._last_delta: Json = {}
         self._closing: list[Event] = []

@@ -72,7 +72,7 @@ class FrameParser:
 
 
 @dataclass(slots=True)
-class Lane:
+class ChoiceState:
     """The state of one choice while a response is read: its draft, and its events that are held back."""
 
     segment: Segment
@@ -99,7 +99,7 @@ class Event:
     head: bytes
     payload: Json | None
     """None for a comment."""
-    lane: Lane | None = None
+    lane: ChoiceState | None = None
     """None for an event that belongs to no choice's answer."""
     kind: Literal["text", "reasoning", "other", "last"] = "other"
     cut: tuple[int, int] = (0, 0)

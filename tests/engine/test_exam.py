@@ -7,14 +7,14 @@ from itertools import pairwise
 import pytest
 
 from comeagain.engine import exam
-from comeagain.engine.exam import Mark
+from comeagain.engine.exam import ExamAnswer
 
 
 def graded(doubt_of):
     """`doubt_of(pair, is_wrong)` is the model."""
     return exam.grade(
         [
-            Mark(doubt_of(pair, side), side, pair.has_evidence)
+            ExamAnswer(doubt_of(pair, side), side, pair.has_evidence)
             for pair in exam.pairs()
             for side in (False, True)
         ]

@@ -14,13 +14,13 @@ from comeagain.models.attribution import (
     Attributor,
     CaptumAttributor,
     Path,
-    Plan,
+    PathPoints,
     integrated_gradients,
     load_attributor,
     sequential_gradients,
     word_weights,
 )
-from comeagain.models.packing import Reader, Wording
+from comeagain.models.packing import EmbeddedQuestion, FirstTokenModel
 from support.tuning import write_model
 
 TEXTS = ["Who wrote the play?", "Name the writer of the play."]
@@ -42,7 +42,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def reader(folder, model):
-    return Reader(model, transformers.AutoTokenizer.from_pretrained(folder))
+    return FirstTokenModel(model, transformers.AutoTokenizer.from_pretrained(folder))
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_points_gather_where_the_density_is(reader):
 
 
 def test_a_words_weight_is_the_size_of_its_tokens_sum_with_each_method_normalised():
-    wording = Wording([1, 2, 3, 4], [(0, 3), (3, 6), (6, 9), (9, 10)], torch.empty(0))
+    wording = EmbeddedQuestion([1, 2, 3, 4], [(0, 3), (3, 6), (6, 9), (9, 10)], torch.empty(0))
     shares = [torch.tensor([1.0, -5.0, 2.0, 9.0]), torch.tensor([300.0, 50.0, 50.0, 0.0])]
     weights = word_weights("Who wrote?", wording, shares)
     assert [(w.start, w.end, w.weight) for w in weights] == [(0, 3, 0.5), (4, 9, 0.5)]
@@ -140,7 +140,7 @@ def test_a_words_weight_is_the_size_of_its_tokens_sum_with_each_method_normalise
 def test_the_plan_grows_with_the_budget(reader, wordings):
     attributor = Attributor(reader)
     plans = [attributor.plan(wordings, passes) for passes in (0, 3, 1000)]
-    assert plans == [Plan(0, 0, False), Plan(0, 1, False), PLANS[0]]
+    assert plans == [PathPoints(0, 0, False), PathPoints(0, 1, False), PLANS[0]]
 
 
 @pytest.mark.parametrize(("seconds", "methods"), [(1e6, ["ig", "dig", "sig"]), (1e-9, [])])
@@ -156,7 +156,7 @@ def test_the_packed_methods_give_captums_word_weights(reader, wordings):
     attributor = Attributor(reader)
     attributor.straight, attributor.anchored = Path.straight(reader), Path(attributor.anchored.corners)
     packed, plain = (
-        attributor.weigh(TEXTS, wordings, Plan(48, 48, True)),
+        attributor.weigh(TEXTS, wordings, PathPoints(48, 48, True)),
         CaptumAttributor(reader, 48)(TEXTS, 0),
     )
     assert packed.methods == plain.methods == ["ig", "dig", "sig"]
@@ -179,4 +179,4 @@ def test_a_model_that_ignores_the_mask_is_refused(folder):
         with_kwargs=True,
     )
     with pytest.raises(ComeAgainError, match="attention mask"):
-        Reader(model, transformers.AutoTokenizer.from_pretrained(folder)).check()
+        FirstTokenModel(model, transformers.AutoTokenizer.from_pretrained(folder)).check()

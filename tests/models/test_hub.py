@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from comeagain.engine.reprompt.gates import shipped_heads
 from comeagain.models.hub import REVISIONS, hub_name
-from comeagain.models.tuned import Recipe
+from comeagain.models.tuned import TuningRecipe
 from comeagain.runtime import evaluator, retrieval
 from comeagain.runtime.settings import DEFAULT_MODEL, Settings
 
@@ -29,7 +29,7 @@ def test_every_default_model_is_pinned():
     named = {value for name, value in Settings() if name.endswith("_model") and value not in (None, "off")}
     others = {
         DEFAULT_MODEL,
-        Recipe(model=SMALL).small_model,
+        TuningRecipe(model=SMALL).small_model,
         retrieval.DEFAULT_EMBEDDINGS,
         *evaluator.SHIPPED,
     }

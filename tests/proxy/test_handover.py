@@ -8,7 +8,7 @@ from comeagain import Settings
 from comeagain.engine.findings import Verification
 from comeagain.engine.policy import NOTICE, REPLACEMENT
 from comeagain.engine.prompt import Message
-from comeagain.proxy.conversations import Conversation, Conversations
+from comeagain.proxy.conversations import Conversations, SavedRequest
 from support.backend import MODEL, answering, error, plain, scripted_backend
 from support.exchanges import GUESS, QUESTION, SURE, ask, bearer, stored
 from support.gateway import GUARDRAIL, forced, guardrail_calls, hand_over, or_forced, tool_call
@@ -267,7 +267,7 @@ def test_a_check_that_cannot_be_read_or_stored_is_refused(start):
 
 @pytest.mark.anyio
 async def test_the_owner_who_holds_the_most_makes_room_with_what_was_answered():
-    kept, asked = Conversations(None, max_bytes=45_000), Conversation(MODEL, (Message("user", "x" * 10_000),))
+    kept, asked = Conversations(None, max_bytes=45_000), SavedRequest(MODEL, (Message("user", "x" * 10_000),))
     await kept.put("quiet", "q", asked)
     for key in "aabc":
         await kept.put("busy", key, asked)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from comeagain.engine import record
 from comeagain.engine.prompt import Message
-from comeagain.proxy.conversations import Conversation, Memory
+from comeagain.proxy.conversations import MemoryCache, SavedRequest
 from comeagain.proxy.store import StoreUnavailable
 from support.agents import Witness, in_turn
 from support.backend import CUT, answering, response
@@ -189,12 +189,12 @@ def test_a_gateways_tool_result_without_its_call_shows_earlier_turns(worker, bac
 
 
 def encoded(size):
-    return record.encode(Conversation("", (Message("user", "x" * size),)))
+    return record.encode(SavedRequest("", (Message("user", "x" * size),)))
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from("123456"), st.integers(0, 40_000))))
 def test_memory_stays_within_its_bound_and_gives_each_owner_their_own(puts):
-    memory, latest = Memory(max_bytes=50_000), {}
+    memory, latest = MemoryCache(max_bytes=50_000), {}
     for owner, key, size in puts:
         memory.put(owner, key, encoded(size))
         latest[owner, key] = size
@@ -203,8 +203,8 @@ def test_memory_stays_within_its_bound_and_gives_each_owner_their_own(puts):
 
 
 def test_what_has_expired_is_not_given_and_frees_its_room():
-    memory = Memory(seconds=0)
+    memory = MemoryCache(seconds=0)
     memory.put("owner", "key", encoded(10))
     assert memory.get("owner", "key") is None
     memory.drop_expired()
-    assert vars(memory) == vars(Memory(seconds=0))
+    assert vars(memory) == vars(MemoryCache(seconds=0))

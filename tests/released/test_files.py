@@ -10,7 +10,7 @@ import pytest
 
 from comeagain import Guard, Settings
 from comeagain.engine.detect import load_detector
-from comeagain.engine.verify.search import Query
+from comeagain.engine.verify.search import SearchQuery
 from comeagain.models.tuned import read_record
 from comeagain.sources.index import DocumentIndex
 from comeagain.training.datasets import read_questions
@@ -132,5 +132,5 @@ def test_a_detector_of_format_2_gives_recorded_answers_the_same_verdicts():
 @pytest.mark.anyio
 async def test_an_index_of_format_2_is_searched():
     index = DocumentIndex(shutil.copytree(FORMAT_2 / "index", Path("index-2")))
-    found = await index.search(Query("How much does the Pro plan cost?"), 3)
+    found = await index.search(SearchQuery("How much does the Pro plan cost?"), 3)
     assert "24 euros" in found[0].text

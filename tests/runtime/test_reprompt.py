@@ -3,7 +3,7 @@ import pytest
 from comeagain.engine.errors import ComeAgainError
 from comeagain.engine.reprompt.pauses import DEFAULT_CUTS, Cuts
 from comeagain.models import language
-from comeagain.models.tuned import FILE, Recipe, TuningRecord
+from comeagain.models.tuned import FILE, TuningRecipe, TuningRecord
 from comeagain.runtime import reprompt
 from comeagain.runtime.settings import Settings
 
@@ -15,7 +15,7 @@ def without_spacy(monkeypatch):
 
 def test_cuts_come_from_the_checkpoint_then_the_setting_then_the_default(tmp_path):
     TuningRecord(
-        recipe=Recipe(model="m"), examples={}, data_digest="", cuts=Cuts(0.1, 0.2), max_pauses=9
+        recipe=TuningRecipe(model="m"), examples={}, data_digest="", cuts=Cuts(0.1, 0.2), max_pauses=9
     ).write(tmp_path)
     assert reprompt.load_pauser(Settings(model=str(tmp_path), pause_cuts="0.3,0.4")).cuts == (0.1, 0.2)
     assert reprompt.load_pauser(Settings(model="org/name", pause_cuts="0.3,0.4")).cuts == (0.3, 0.4)

@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.verify.search import Query
+from comeagain.engine.verify.search import SearchQuery
 from comeagain.sources import indexing
 from comeagain.sources.index import MARKER, DocumentIndex
 from comeagain.sources.indexing import Indexer, Tally
@@ -29,7 +29,7 @@ class Library:
         return Indexer(self.folder, self.warnings.append).update(self.documents)
 
     def find(self, *query):
-        return [(each.source, each.text) for each in asyncio.run(self.index.search(Query(*query), 60))]
+        return [(each.source, each.text) for each in asyncio.run(self.index.search(SearchQuery(*query), 60))]
 
     def files(self):
         return {path.name: path.read_bytes() for path in self.folder.iterdir()}

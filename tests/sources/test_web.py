@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from comeagain.engine.prompt import Passage
-from comeagain.engine.verify.search import Query, SourceError
+from comeagain.engine.verify.search import SearchQuery, SourceError
 from comeagain.sources.web import LARGEST_REPLY, Brave, Searxng
 from support.evidence import answering, search_engine, searxng_reply
 
@@ -20,7 +20,7 @@ def no_proxy(monkeypatch):
 
 async def search(source, query="titanic"):
     async with aclosing(source):
-        return await source.search(Query(query) if isinstance(query, str) else query, 5)
+        return await source.search(SearchQuery(query) if isinstance(query, str) else query, 5)
 
 
 @pytest.mark.parametrize("path", ["", "search"])
@@ -83,7 +83,7 @@ async def test_a_spent_quota_is_not_asked_again():
     async with search_engine(spent) as (url, requests), aclosing(Brave("key", url)) as brave:
         for _ in range(2):
             with pytest.raises(SourceError, match="rate limit"):
-                await brave.search(Query("titanic"), 5)
+                await brave.search(SearchQuery("titanic"), 5)
     assert len(requests) == 1
 
 
@@ -126,6 +126,6 @@ async def test_the_proxy_variables_are_followed(monkeypatch, exempt, answerer):
 async def test_a_follow_up_takes_the_question_before_it_and_never_the_reply():
     async with search_engine(searxng_reply()) as (url, requests):
         await search(
-            Searxng(url), Query("When did it sink?", ("Who built the Titanic?",), "Our secret yard.")
+            Searxng(url), SearchQuery("When did it sink?", ("Who built the Titanic?",), "Our secret yard.")
         )
     assert requests[0].query["q"] == "when did it sink who built the titanic"

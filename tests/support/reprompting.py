@@ -5,7 +5,7 @@ import socket
 import threading
 from contextlib import contextmanager
 
-from comeagain.engine.entailment import Reading
+from comeagain.engine.entailment import PairScores
 from comeagain.engine.reprompt.paraphrase import INSTRUCTION
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.engine.reprompt.report import WordWeight
@@ -38,7 +38,7 @@ def _equal_weights(texts, seconds):
 
 
 WORKER = Worker(
-    lambda pairs, _: [Reading(1, 0, 0)] * len(pairs), _equal_weights, topic_weights, Pauser(Language({}))
+    lambda pairs, _: [PairScores(1, 0, 0)] * len(pairs), _equal_weights, topic_weights, Pauser(Language({}))
 )
 
 

@@ -7,7 +7,7 @@ import transformers
 
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.models.language import Language
-from comeagain.models.tuned import Recipe
+from comeagain.models.tuned import TuningRecipe
 from comeagain.training.tuning import run
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -44,7 +44,7 @@ def write_model(folder, family="llama", size=400, seed=0, template=TEMPLATE, **c
 
 def tiny_recipe(model, **changes):
     sizes = {"squad_examples": 4, "examples": 8, "held_out": 2, "answer_tokens": 4, "learning_rate": 1e-2}
-    return Recipe(
+    return TuningRecipe(
         model=model, **{"small_model": model, "squad": SQUAD, "commonsense": COMMONSENSE} | sizes | changes
     )
 

@@ -12,7 +12,7 @@ from ...engine.text import sentence_ends
 from ...engine.verify.conversation import pieces_of, question_of
 from ...engine.verify.corpus import Corpus
 from ...engine.verify.reading import CLASSES
-from ...engine.verify.stretches import Part, parts_of
+from ...engine.verify.stretches import StretchBounds, parts_of
 from ...models.checker.network import Adapter, Network
 from ...models.checker.tokens import Tokenizer
 from .examples import RIGHT, UNKNOWN, WRONG, Example, Label, Labelled
@@ -55,7 +55,7 @@ def loss_of(
     return torch.stack(terms).sum() / len(example.answers) ** 0.5
 
 
-def _parts(answer: Labelled, is_streamed: bool, rng: random.Random) -> list[Part]:
+def _parts(answer: Labelled, is_streamed: bool, rng: random.Random) -> list[StretchBounds]:
     """Choose what to train on: one random part, or the first few if the mistake's location is unknown."""
     parts = list(parts_of(answer.text))
     if any(label.somewhere for label in answer.labels):

@@ -10,7 +10,7 @@ import numpy as np
 from ...engine.answer import Call
 from ...engine.stages import Backend, Turn
 from ...engine.verify.checker import Checker, Load
-from ...engine.verify.claims import Claim
+from ...engine.verify.claims import CheckedClaim
 from ...engine.verify.inquiry import Inquiry
 from ...engine.verify.reading import Reader, Risks, Threshold, length_of
 from ...engine.verify.search import Found
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
     """A labelled answer, with the checker's result for each of its claims."""
 
     answer: Labelled
-    claims: Sequence[Claim]
+    claims: Sequence[CheckedClaim]
 
     @property
     def log_odds(self) -> float:

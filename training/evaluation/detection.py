@@ -37,7 +37,7 @@ class Graded(NamedTuple):
     wrong: bool
 
 
-class Scored(NamedTuple):
+class MethodScores(NamedTuple):
     """One method's score and threshold for each answer."""
 
     scores: list[float]
@@ -81,13 +81,15 @@ BASELINES: dict[str, Inputs] = {
 }
 
 
-def score_baseline(inputs: Inputs, answers: Sequence[Graded], fit_on: Sequence[Graded]) -> Scored:
+def score_baseline(inputs: Inputs, answers: Sequence[Graded], fit_on: Sequence[Graded]) -> MethodScores:
     """Score answers by logistic regression on `inputs`, fitted on `fit_on` or else cross-validated."""
     examples = [Example([inputs(graded.answer)], graded.wrong) for graded in answers]
     if fit_on:
         seen = [Example([inputs(graded.answer)], graded.wrong) for graded in fit_on]
         scores = _predict(seen, [*examples, *seen])
-        return Scored(scores[: len(examples)], [_threshold(seen, scores[len(examples) :])] * len(examples))
+        return MethodScores(
+            scores[: len(examples)], [_threshold(seen, scores[len(examples) :])] * len(examples)
+        )
     scores = [0.0] * len(examples)
     folds = _folds(answers)
     for fold in set(folds):
@@ -95,7 +97,7 @@ def score_baseline(inputs: Inputs, answers: Sequence[Graded], fit_on: Sequence[G
         rest = [example for example, own in zip(examples, folds, strict=True) if own != fold]
         for i, score in zip(held, _predict(rest, [examples[i] for i in held]), strict=True):
             scores[i] = score
-    return Scored(scores, [_threshold(examples, scores)] * len(scores))
+    return MethodScores(scores, [_threshold(examples, scores)] * len(scores))
 
 
 def _folds(answers: Sequence[Graded]) -> list[int]:
@@ -184,9 +186,9 @@ def compare(
 
 def _score(
     detector: TokenDetector, recordings: Sequence[Recording]
-) -> tuple[list[Graded], Scored, Counter[str]]:
+) -> tuple[list[Graded], MethodScores, Counter[str]]:
     """Score the recordings as the proxy would. An answer left unscored is dropped for every method."""
-    answers, scored, left_out = [], Scored([], []), Counter[str]()
+    answers, scored, left_out = [], MethodScores([], []), Counter[str]()
     for recording in recordings:
         prompt, answer, wrong = recording.prompt, recording.answer, recording.is_wrong
         detection = detector.detect(prompt, answer)

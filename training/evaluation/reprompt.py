@@ -154,7 +154,7 @@ USUAL_ROWS = [name for name in ROWS if name != "likelihood"]
 """The default rows. `likelihood` needs prompt logprobs, which not every backend gives."""
 
 
-class Outcome(Struct):
+class QuestionResult(Struct):
     """One question's saved result, with its category and its linguistic score bands."""
 
     right: bool
@@ -182,13 +182,13 @@ class Quality(Struct):
         return cls(len(covering), len(kept[1:]), 1 - fmean(bleu) if bleu else None)
 
 
-class Row(Struct):
+class SavedResults(Struct):
     """The saved results of one way of asking on one model, keyed by question id."""
 
     label: str
     name: str
     format: int = FORMAT
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, QuestionResult] = {}
     seconds: dict[str, float] = {}
     quality: dict[str, Quality] = {}
 
@@ -219,7 +219,11 @@ class Row(Struct):
 
 
 async def evaluate(
-    settings: Settings, questions: Sequence[Question], rows: Sequence[Row], folder: Path, timed: int = 0
+    settings: Settings,
+    questions: Sequence[Question],
+    rows: Sequence[SavedResults],
+    folder: Path,
+    timed: int = 0,
 ) -> None:
     """Add each question's outcome to the rows, saving each row when it is done."""
     reprompt.check_extras(settings)
@@ -237,7 +241,7 @@ async def evaluate(
                     row.save(folder)
 
 
-async def _time(row: Row, questions: Sequence[Question], guard: Guard) -> None:
+async def _time(row: SavedResults, questions: Sequence[Question], guard: Guard) -> None:
     """Record each question's latency, with no cached model calls and with the normal deadlines."""
     model, tools = await guard.model_name(), reprompt.build_tools(guard.settings, guard.work)
     for question in questions:
@@ -248,7 +252,7 @@ async def _time(row: Row, questions: Sequence[Question], guard: Guard) -> None:
 
 
 async def _measure(
-    row: Row, questions: Sequence[Question], guard: Guard, journal: Journal, tag: Tagger
+    row: SavedResults, questions: Sequence[Question], guard: Guard, journal: Journal, tag: Tagger
 ) -> None:
     model = await guard.model_name()
     tools = reprompt.build_tools(guard.settings, journal.work(guard.work, guard.settings))
@@ -262,7 +266,7 @@ async def _measure(
         is_moot = row.name == "optimal" and not await trial_of(question).wording_matters()
         result = await ROWS[row.name](trial_of(question, **({"attribution_seconds": 0.0} if is_moot else {})))
         bands = measure(question.asked, tag(question.asked)).bands()
-        row.outcomes[question.id] = Outcome(*result, question.category, dict(bands))
+        row.outcomes[question.id] = QuestionResult(*result, question.category, dict(bands))
         if row.name in ("random", "optimal"):
             run, _ = await trial_of(question).candidates()
             row.quality[question.id] = Quality.of(run.report.candidates)
@@ -272,7 +276,7 @@ async def _measure(
 
 def tables(folder: Path) -> str:
     """Return Markdown tables of all the rows saved in `folder`."""
-    rows = [Row.read(path) for name in ROWS for path in folder.glob(f"*.{name}.json")]
+    rows = [SavedResults.read(path) for name in ROWS for path in folder.glob(f"*.{name}.json")]
     rows = sorted((row for row in rows if row.outcomes), key=lambda row: (row.label != BASELINE, row.label))
     if not rows:
         raise ComeAgainError(f"{folder} holds no results. Measure some with --questions FILE.")
@@ -280,8 +284,8 @@ def tables(folder: Path) -> str:
     return "\n\n".join([_accuracy(rows, base), _by_category(rows, base), _by_band(base), *_qualities(rows)])
 
 
-def _accuracy(rows: Sequence[Row], base: Row) -> str:
-    def cells(row: Row) -> list[object]:
+def _accuracy(rows: Sequence[SavedResults], base: SavedResults) -> str:
+    def cells(row: SavedResults) -> list[object]:
         outcomes = row.outcomes.values()
         right = _share([outcome.right for outcome in outcomes])
         change = "" if row is base else _change(row, base)
@@ -294,11 +298,11 @@ def _accuracy(rows: Sequence[Row], base: Row) -> str:
     return markdown(head, map(cells, rows))
 
 
-def _by_category(rows: Sequence[Row], base: Row) -> str:
+def _by_category(rows: Sequence[SavedResults], base: SavedResults) -> str:
     def rights(category: str) -> list[bool]:
         return [outcome.right for outcome in base.outcomes.values() if outcome.category == category]
 
-    def cell(row: Row, category: str) -> str:
+    def cell(row: SavedResults, category: str) -> str:
         return _share(rights(category)) if row is base else _change(row, base, category)
 
     categories = get_args(Category)
@@ -306,7 +310,7 @@ def _by_category(rows: Sequence[Row], base: Row) -> str:
     return markdown(head, ([row.label, row.name, *(cell(row, each) for each in categories)] for row in rows))
 
 
-def _by_band(base: Row) -> str:
+def _by_band(base: SavedResults) -> str:
     def cell(measure: str, band: str) -> str:
         wrong = [not outcome.right for outcome in base.outcomes.values() if outcome.bands[measure] == band]
         return f"{_share(wrong)} of {len(wrong)}" if wrong else ""
@@ -315,7 +319,7 @@ def _by_band(base: Row) -> str:
     return markdown(["Wrong, %", *bands], ([name, *(cell(name, band) for band in bands)] for name in BANDS))
 
 
-def _qualities(rows: Sequence[Row]) -> Iterator[str]:
+def _qualities(rows: Sequence[SavedResults]) -> Iterator[str]:
     for label, questions in {row.label: row.quality.values() for row in rows if row.quality}.items():
         covering, correct = sum(q.covering for q in questions), sum(q.correct for q in questions)
         diversity = [q.diversity for q in questions if q.diversity is not None]
@@ -333,7 +337,7 @@ def _share(values: Sequence[bool]) -> str:
     return f"{100 * share.value:.1f} ({100 * share.low:.1f} to {100 * share.high:.1f})"
 
 
-def _change(row: Row, base: Row, category: str | None = None) -> str:
+def _change(row: SavedResults, base: SavedResults, category: str | None = None) -> str:
     shared = [id for id, o in base.outcomes.items() if id in row.outcomes and category in (None, o.category)]
     if not shared:
         return ""

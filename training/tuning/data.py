@@ -14,14 +14,14 @@ from ...engine.grading import is_right
 from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Tagger, find_sites
 from ...engine.text import sentences
-from ...models.tuned import Recipe
+from ...models.tuned import TuningRecipe
 from ...runtime.tables import Row, read_records
 
 # Several system messages, so that what the model learns does not depend on one of them.
 INSTRUCTIONS = ("Answer briefly.", "Reply with a sentence.", "You are a helpful assistant.")
 
 
-class Example(Struct, frozen=True):
+class TuningExample(Struct, frozen=True):
     question: str
     gold: tuple[str, ...]
     passage: str = ""
@@ -40,13 +40,13 @@ class Example(Struct, frozen=True):
 
 
 class Splits(Struct, frozen=True):
-    squad: list[Example]
-    commonsense: list[Example]
-    held_out: list[Example]
+    squad: list[TuningExample]
+    commonsense: list[TuningExample]
+    held_out: list[TuningExample]
 
 
 def draw_splits(
-    squad: Sequence[Example], commonsense: Sequence[Example], recipe: Recipe, tag: Tagger
+    squad: Sequence[TuningExample], commonsense: Sequence[TuningExample], recipe: TuningRecipe, tag: Tagger
 ) -> Splits:
     """Sample the training sets and the held-out set, from examples that have a place for a pause."""
     passages = (shorten(example, recipe.passage_words) for example in _shuffled(squad, recipe.seed))
@@ -59,7 +59,7 @@ def draw_splits(
     return Splits(_instructed(reading), _instructed(asking), reading_test + asking_test)
 
 
-def shorten(example: Example, words: int) -> Example:
+def shorten(example: TuningExample, words: int) -> TuningExample:
     """Shorten the passage to the sentence with the answer, plus as many neighbours as fit in `words`."""
     pieces = [example.passage[start:end] for start, end in sentences(example.passage)]
     first = last = next((i for i, piece in enumerate(pieces) if example.gold[0] in piece), None)
@@ -72,19 +72,19 @@ def shorten(example: Example, words: int) -> Example:
     return structs.replace(example, passage=" ".join(pieces[first : last + 1]))
 
 
-def _shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+def _shuffled(examples: Sequence[TuningExample], seed: int) -> list[TuningExample]:
     distinct = list({example.text: example for example in examples}.values())
     return random.Random(seed).sample(distinct, len(distinct))
 
 
-def _pausable(examples: Iterable[Example], tag: Tagger) -> Iterator[Example]:
+def _pausable(examples: Iterable[TuningExample], tag: Tagger) -> Iterator[TuningExample]:
     """Keep the examples that have a place for a pause, since others teach nothing about pauses."""
     return (e for e in examples if PAUSE not in e.text and any(find_sites(e.text, tag(e.text))))
 
 
 def _split(
-    examples: Iterator[Example], count: int, recipe: Recipe, source: str
-) -> tuple[list[Example], list[Example]]:
+    examples: Iterator[TuningExample], count: int, recipe: TuningRecipe, source: str
+) -> tuple[list[TuningExample], list[TuningExample]]:
     drawn = list(islice(examples, recipe.held_out + count))
     if len(drawn) < 2:
         raise ComeAgainError(
@@ -96,7 +96,7 @@ def _split(
     return drawn[held : held + count], drawn[:held]
 
 
-def _instructed(examples: Sequence[Example]) -> list[Example]:
+def _instructed(examples: Sequence[TuningExample]) -> list[TuningExample]:
     return [structs.replace(e, instruction=text) for e, text in zip(examples, cycle(INSTRUCTIONS))]
 
 
@@ -104,7 +104,7 @@ LONGEST = 8000
 """The most characters in one example."""
 
 
-def read_squad(source: str) -> list[Example]:
+def read_squad(source: str) -> list[TuningExample]:
     """Read examples in SQuAD's format, leaving out the unanswerable questions of SQuAD 2.0."""
     examples = []
     for record in (row for outer in read_records(source) for row in _squad_rows(outer)):
@@ -112,12 +112,12 @@ def read_squad(source: str) -> list[Example]:
         if record.column(*names) is None:
             record.require(*names)
         if gold := tuple(record.texts(*names)):
-            example = Example(record.text("question"), gold, passage=record.text("context", "passage"))
+            example = TuningExample(record.text("question"), gold, passage=record.text("context", "passage"))
             examples.append(_bounded(example, record))
     return examples
 
 
-def read_commonsense(source: str) -> list[Example]:
+def read_commonsense(source: str) -> list[TuningExample]:
     return [_bounded(_commonsense_example(record), record) for record in read_records(source)]
 
 
@@ -137,7 +137,7 @@ def _squad_rows(record: Row) -> Iterator[Row]:
         ) from None
 
 
-def _commonsense_example(record: Row) -> Example:
+def _commonsense_example(record: Row) -> TuningExample:
     question: Any = record.require("question")
     if isinstance(question, dict):
         # The original files nest the choices inside the question, and the hub's copy does not.
@@ -150,7 +150,7 @@ def _commonsense_example(record: Row) -> Example:
             raise record.error(f"the answer key {key[:40]!r} is not among the choices' labels.")
     else:
         gold = record.text("answer", "answerkey")
-    return Example(record.text("stem", "question"), (gold,), options=options)
+    return TuningExample(record.text("stem", "question"), (gold,), options=options)
 
 
 def _labelled_choices(record: Row) -> dict[str, str]:
@@ -172,7 +172,7 @@ def _labelled_choices(record: Row) -> dict[str, str]:
         ) from None
 
 
-def _bounded(example: Example, record: Row) -> Example:
+def _bounded(example: TuningExample, record: Row) -> TuningExample:
     if len(example.text) + len(example.gold[0]) > LONGEST:
         raise record.error(f"the example is longer than {LONGEST:,} characters, which is the limit.")
     return example

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...engine.errors import ComeAgainError
 from ...engine.reprompt.pause_token import PAUSE
 from ...models.loading import inference_dtype, load_pretrained, load_tokenizer
-from ...models.tuned import Method, Recipe
+from ...models.tuned import Method, TuningRecipe
 from .adapters import add_adapters, merge_adapters
 
 
@@ -215,7 +215,7 @@ ARCHITECTURES = frozenset(
 _SAMPLE = "  Who wrote “Naïve Café” in 1912?\n\tdef f(x): return x  # 東京"
 
 
-def check_models(recipe: Recipe) -> None:
+def check_models(recipe: TuningRecipe) -> None:
     """Raise unless the recipe's models can be tuned and then served by vLLM."""
     _check_architecture(recipe.model)
     tokenizer = load_tokenizer(recipe.model)
@@ -240,7 +240,7 @@ def _check_architecture(name: str) -> None:
         raise ComeAgainError(f"{name} is quantised. Tune the unquantised model, then quantise the result.")
 
 
-def _check_shared_tokenizer(recipe: Recipe, tokenizer: Any) -> None:
+def _check_shared_tokenizer(recipe: TuningRecipe, tokenizer: Any) -> None:
     small = load_tokenizer(recipe.small_model)
     if small.get_vocab() != tokenizer.get_vocab() or small.tokenize(_SAMPLE) != tokenizer.tokenize(_SAMPLE):
         raise ComeAgainError(

@@ -14,10 +14,10 @@ from torch import Tensor
 from ...engine.errors import ComeAgainError
 from ...engine.reprompt.pauses import Pauser, fit_cuts
 from ...models.loading import as_device
-from ...models.tuned import Accuracy, Recipe, TuningRecord, read_record
-from .data import Example, Splits, draw_splits, read_commonsense, read_squad
+from ...models.tuned import Accuracy, TuningRecipe, TuningRecord, read_record
+from .data import Splits, TuningExample, draw_splits, read_commonsense, read_squad
 from .model import PauseModel, Vocabulary, check_models
-from .training import Distiller, Progress, Sample, Trainer, Workspace, gold_sample, pack, unpack
+from .training import Distiller, Progress, Sample, TuningLoop, Workspace, gold_sample, pack, unpack
 
 ANSWERS_AT_ONCE = 32
 
@@ -25,7 +25,7 @@ Tensors = dict[str, Tensor]
 
 
 def tune(
-    recipe: Recipe, pauser: Pauser, out: Path, progress: Progress, device: str = "cpu"
+    recipe: TuningRecipe, pauser: Pauser, out: Path, progress: Progress, device: str = "cpu"
 ) -> TuningRecord | None:
     """Tune the model and write its checkpoint to `out`. Only the main process returns the record."""
     data = read_squad(recipe.squad), read_commonsense(recipe.commonsense)
@@ -43,7 +43,7 @@ class TuningRun:
     """Measures the untuned model, trains it, measures it again and saves it, resuming any earlier run."""
 
     def __init__(
-        self, recipe: Recipe, splits: Splits, pauser: Pauser, out: Path, progress: Progress, device: str
+        self, recipe: TuningRecipe, splits: Splits, pauser: Pauser, out: Path, progress: Progress, device: str
     ) -> None:
         prompts = (example.text for example in (*splits.squad, *splits.commonsense))
         self._recipe = recipe
@@ -54,7 +54,7 @@ class TuningRun:
         self._device = self._accelerator.device if _is_launched() else as_device(device)
         self._workspace = Workspace(out)
         self._progress = progress if self.is_main else lambda *_: None
-        self._trainer = Trainer(recipe, self._accelerator, self._workspace, self._progress)
+        self._trainer = TuningLoop(recipe, self._accelerator, self._workspace, self._progress)
 
     @property
     def is_main(self) -> bool:
@@ -89,7 +89,7 @@ class TuningRun:
             self._workspace.finish(record)
         return record
 
-    def _distil(self, student: PauseModel, examples: Sequence[Example]) -> list[Sample]:
+    def _distil(self, student: PauseModel, examples: Sequence[TuningExample]) -> list[Sample]:
         """Tune the small model on SQuAD, then use it to compute the student's target distributions."""
         small = self._load(self._recipe.small_model)
         small.unfreeze("reverse-proxy")
@@ -101,17 +101,20 @@ class TuningRun:
         return [sample for part in parts for sample in unpack(part)]
 
     def _accuracy(self, subject: str, model: PauseModel, pauses: bool) -> float:
-        def grade(examples: Sequence[Example]) -> Tensors:
+        def grade(examples: Sequence[TuningExample]) -> Tensors:
             texts = (self._pauser(e.text).text if pauses else e.text for e in examples)
             prompts = list(map(self._vocabulary.prompt, (e.instruction for e in examples), texts))
             answers = map(self._vocabulary.decode, model.answer(prompts, self._recipe.answer_tokens)[0])
-            return {"right": torch.tensor(list(map(Example.is_answered_by, examples, answers)))}
+            return {"right": torch.tensor(list(map(TuningExample.is_answered_by, examples, answers)))}
 
         parts = self._in_parts(f"Measuring {subject}", self._splits.held_out, grade)
         return round(torch.cat([part["right"] for part in parts]).float().mean().item(), 4)
 
     def _in_parts(
-        self, title: str, examples: Sequence[Example], work: Callable[[Sequence[Example]], Tensors]
+        self,
+        title: str,
+        examples: Sequence[TuningExample],
+        work: Callable[[Sequence[TuningExample]], Tensors],
     ) -> list[Tensors]:
         """Run `work` on batches shared among the processes.
 
@@ -127,7 +130,7 @@ class TuningRun:
         self._progress(title, len(ordered), len(ordered), None)
         return [self._workspace.load(f"{title} {start}") or {} for start in starts]
 
-    def _gold(self, examples: Sequence[Example]) -> list[Sample]:
+    def _gold(self, examples: Sequence[TuningExample]) -> list[Sample]:
         return [gold_sample(example, self._vocabulary, self._pauser) for example in examples]
 
     def _load(self, name: str) -> PauseModel:
@@ -149,7 +152,7 @@ def _is_launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
-def _start_accelerator(recipe: Recipe, device: str) -> Accelerator:
+def _start_accelerator(recipe: TuningRecipe, device: str) -> Accelerator:
     on_cpu = not torch.cuda.is_available() if _is_launched() else device == "cpu"
     accelerator = Accelerator(cpu=on_cpu, device_placement=False, mixed_precision="no")
     if accelerator.num_processes > recipe.batch_size:

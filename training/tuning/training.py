@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ...engine.errors import ComeAgainError
 from ...engine.reprompt.pauses import Pauser
-from ...models.tuned import FILE, Recipe, TuningRecord, read_record
-from .data import Example
+from ...models.tuned import FILE, TuningRecipe, TuningRecord, read_record
+from .data import TuningExample
 from .model import PauseModel, Tokens, Vocabulary
 
 ALTERNATIVES = 32
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     probabilities: Tensor
 
 
-def gold_sample(example: Example, vocabulary: Vocabulary, pauser: Pauser) -> Sample:
+def gold_sample(example: TuningExample, vocabulary: Vocabulary, pauser: Pauser) -> Sample:
     """Build a sample from a gold answer, which is a bare phrase.
 
     The loss covers only the phrase, and not how the reply starts or ends, or the model would learn to be
@@ -59,10 +59,10 @@ class Distiller:
     untuned: Mapping[str, Tensor]
     """A snapshot of the small model from before it was tuned."""
     pauser: Pauser
-    recipe: Recipe
+    recipe: TuningRecipe
 
     @torch.no_grad()
-    def __call__(self, examples: Sequence[Example]) -> list[Sample]:
+    def __call__(self, examples: Sequence[TuningExample]) -> list[Sample]:
         render = self.student.vocabulary.prompt
         clean = [render(example.instruction, example.text) for example in examples]
         paused = [render(example.instruction, self.pauser(example.text).text) for example in examples]
@@ -165,10 +165,10 @@ SAVE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TuningLoop:
     """The training loop: AdamW with linear decay, saving its state regularly so that it can resume."""
 
-    recipe: Recipe
+    recipe: TuningRecipe
     accelerator: Accelerator
     workspace: Workspace
     progress: Progress
@@ -220,7 +220,7 @@ class Trainer:
         return mean.item()
 
 
-def plan_batches(samples: Sequence[Sample], recipe: Recipe) -> Iterator[list[Sample]]:
+def plan_batches(samples: Sequence[Sample], recipe: TuningRecipe) -> Iterator[list[Sample]]:
     """Yield shuffled batches of samples of similar length. Samples are repeated to fill every batch."""
     chance, size = random.Random(recipe.seed), recipe.batch_size
     for _ in range(recipe.epochs):

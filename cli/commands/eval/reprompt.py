@@ -45,10 +45,11 @@ def command(
 ) -> None:
     """Measure what reprompting does to accuracy. Without --questions, print the saved results."""
     require_extra("Evaluation", "fit", "scipy")
-    from ....training.evaluation.reprompt import BASELINE, USUAL_ROWS, Row, evaluate, tables
+    from ....training.evaluation.reprompt import BASELINE, USUAL_ROWS, SavedResults, evaluate, tables
 
     wanted = [
-        Row.open(out, label or BASELINE, name.strip()) for name in (rows.split(",") if rows else USUAL_ROWS)
+        SavedResults.open(out, label or BASELINE, name.strip())
+        for name in (rows.split(",") if rows else USUAL_ROWS)
     ]
     if questions:
         asked = read_questions(questions, start, limit, system, distractors)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comeagain.engine.entailment import Reading
+from comeagain.engine.entailment import PairScores
 from comeagain.engine.reprompt.details import keeps_details
 from comeagain.engine.reprompt.gates import gate, word_edits
 from comeagain.runtime.reprompt import load_reader
@@ -94,7 +94,7 @@ def test_the_model_passes_free_synonyms_and_stops_a_changed_meaning(read, questi
 @pytest.mark.parametrize("failing", [0, 1])
 def test_without_a_head_entailment_must_be_sure_both_ways(failing):
     def read(pairs, _):
-        return [Reading(0.9 if index == failing else 0.99, 0, 0) for index in range(len(pairs))]
+        return [PairScores(0.9 if index == failing else 0.99, 0, 0) for index in range(len(pairs))]
 
     (candidate,) = gate("Who wrote Emma?", ["Name the person who wrote Emma."], read)
     assert (candidate.rejected, candidate.entailment) == ("not_entailed", 0.9)

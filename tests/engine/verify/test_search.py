@@ -10,8 +10,8 @@ from comeagain.engine.stages import Turn
 from comeagain.engine.verify.search import (
     HEADING_CHARACTERS,
     PASSAGE_CHARACTERS,
-    Query,
     Search,
+    SearchQuery,
     SourceError,
     cut,
 )
@@ -38,7 +38,9 @@ def turn(**grounding):
 def test_a_query_holds_the_last_turns_as_plain_text():
     said = {"system": "Be kind.", "user": "What is Starter?", "assistant": "A plan."}
     messages = [*map(Message, said, said.values()), Message("user", "And\nPro\ud800"), Message("tool", "{}")]
-    assert Query.of(Prompt(tuple(messages))) == Query("And Pro?", ("What is Starter?",), "A plan.")
+    assert SearchQuery.of(Prompt(tuple(messages))) == SearchQuery(
+        "And Pro?", ("What is Starter?",), "A plan."
+    )
 
 
 async def test_a_source_that_fails_or_hangs_is_named_and_the_others_count():

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from comeagain import Guard, Settings
 from comeagain.cli.main import build_app
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.verify.claims import Claim, Place
+from comeagain.engine.verify.claims import CheckedClaim, Place
 from comeagain.engine.verify.reading import Threshold, length_of
 from comeagain.models.checker.folder import ENGLISH, read_card
 from comeagain.training.checker import loop
@@ -91,7 +91,7 @@ def test_the_threshold_flags_the_same_share_of_short_and_long_right_answers():
     def scored(size):
         log_odds = rng.gauss(0.16 * length_of("a" * size), 0.3)
         return Scored(
-            Labelled("a" * size, []), [Claim(Place(0, size), "", "supported", log_odds, Threshold())]
+            Labelled("a" * size, []), [CheckedClaim(Place(0, size), "", "supported", log_odds, Threshold())]
         )
 
     short, long = ([scored(size) for _ in range(1000)] for size in (50, 1600))

@@ -4,8 +4,8 @@ import pytest
 
 from comeagain.engine.errors import ComeAgainError
 from comeagain.models.language import Language
-from comeagain.models.tuned import Recipe
-from comeagain.training.tuning.data import Example, draw_splits, read_commonsense, read_squad, shorten
+from comeagain.models.tuned import TuningRecipe
+from comeagain.training.tuning.data import TuningExample, draw_splits, read_commonsense, read_squad, shorten
 from support.tuning import COMMONSENSE, SQUAD
 
 ASKED = {"question": "Who came?", "answers": [{"text": "Ann", "answer_start": 0}]}
@@ -32,7 +32,7 @@ def saved(tmp_path, content):
     ids=["authors", "hub", "spreadsheet"],
 )
 def test_squad_reads_alike_in_each_layout(tmp_path, content):
-    assert read_squad(saved(tmp_path, content)) == [Example("Who came?", ("Ann",), "Ann came.")]
+    assert read_squad(saved(tmp_path, content)) == [TuningExample("Who came?", ("Ann",), "Ann came.")]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,9 @@ def test_squad_reads_alike_in_each_layout(tmp_path, content):
     ids=["authors", "hub", "spreadsheet", "pandas"],
 )
 def test_commonsense_reads_alike_in_each_layout(tmp_path, content):
-    assert read_commonsense(saved(tmp_path, content)) == [Example("Where?", ("sky",), options=("sea", "sky"))]
+    assert read_commonsense(saved(tmp_path, content)) == [
+        TuningExample("Where?", ("sky",), options=("sea", "sky"))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_bad_data_is_refused_with_its_line_and_cause(tmp_path, read, content, ca
         read(saved(tmp_path, content))
 
 
-RECIPE = Recipe(model="any")
+RECIPE = TuningRecipe(model="any")
 
 
 def test_a_short_file_is_used_whole_and_no_held_out_question_is_trained_on():
@@ -80,16 +82,18 @@ def test_a_short_file_is_used_whole_and_no_held_out_question_is_trained_on():
 
 def test_data_with_nowhere_to_pause_is_refused():
     with pytest.raises(ComeAgainError, match="commonsense_qa has 0 usable examples"):
-        draw_splits(read_squad(SQUAD), [Example("Why?", ("So",))], RECIPE, Language({}))
+        draw_splits(read_squad(SQUAD), [TuningExample("Why?", ("So",))], RECIPE, Language({}))
 
 
 def test_a_passage_is_shortened_around_its_answer():
-    example = Example("Who?", ("Ann",), "One is far. Two is near. Ann is here. Four is near. Five is far.")
+    example = TuningExample(
+        "Who?", ("Ann",), "One is far. Two is near. Ann is here. Four is near. Five is far."
+    )
     assert shorten(example, 10).passage == "Two is near. Ann is here. Four is near."
     assert shorten(example, 1).passage == "Ann is here."
 
 
 def test_naming_several_options_is_not_an_answer():
-    example = Example("Where?", ("river bank",), options=("river bank", "bank", "sea"))
+    example = TuningExample("Where?", ("river bank",), options=("river bank", "bank", "sea"))
     assert example.is_answered_by("On the river bank.")
     assert not example.is_answered_by("The river bank or the sea.")

@@ -3,15 +3,15 @@ import torch
 
 from comeagain.engine.reprompt.pauses import Pauser
 from comeagain.models.language import Language
-from comeagain.training.tuning.data import Example
+from comeagain.training.tuning.data import TuningExample
 from comeagain.training.tuning.model import PauseModel, Vocabulary
 from comeagain.training.tuning.training import Distiller, divergence, gold_sample
 from support.tuning import TEMPLATE, tiny_recipe, write_model
 
 PAUSER = Pauser(Language({}))
 EXAMPLES = [
-    Example("Who built the bridge over the Arle?", ("Agnes",)),
-    Example("What is in a hive?", ("bees",)),
+    TuningExample("Who built the bridge over the Arle?", ("Agnes",)),
+    TuningExample("What is in a hive?", ("bees",)),
 ]
 
 
