@@ -42,18 +42,12 @@ def decide(
     detection, judgement = findings.detection, findings.judgement
     joint = max(join(findings, policy.detector.threshold), key=lambda each: _margin(each, policy))
     scoring = [each for each in (*joint.stages, judgement) if each and each.score is not None]
-    scored, unchecked = findings.scored, _unchecked(findings, policy)
+    scored = findings.scored
+    unchecked = _unchecked(findings, policy)
     score, threshold, calibrated = _calibrated(joint, findings, policy, is_whole=not unchecked)
     if floor is not None and score is not None and policy.calibration is None:
         score = max(score, floor)
-
-    flagged, reason = None, None if any(each is not detection for each in scoring) else detection.reason
-    if score is not None and score >= threshold:
-        flagged = True
-    elif unchecked:
-        reason = detection.reason if detection.failed and scored <= {"judge"} else "error"
-    elif score is not None:
-        flagged = False
+    flagged, reason = _outcome(score, threshold, findings, unchecked)
 
     # Under a calibration another score decides, so the checker's marks may still be the reason for a flag.
     is_cleared = not policy.calibration and (joint.score or 0) < threshold <= (joint.before_judge or 0)
@@ -100,6 +94,20 @@ def _calibrated(
     holds = detection.calibrated and calibration is None and not joint.has_vote
     holds = holds and all(each.calibrated for each in joint.stages if each and each.score is not None)
     return joint.score, policy.limit(joint.threshold), holds
+
+
+def _outcome(
+    score: float | None, threshold: float, findings: Findings, unchecked: list[Unchecked]
+) -> tuple[bool | None, str | None]:
+    """Whether the answer is flagged, or else None and the reason. Only finished checks can clear it."""
+    detection = findings.detection
+    if score is not None and score >= threshold:
+        return True, None
+    if unchecked:
+        return None, detection.reason if detection.failed and findings.scored <= {"judge"} else "error"
+    if score is None:
+        return None, detection.reason
+    return False, None
 
 
 def _spans(joint: Joint) -> list[Span]:
