@@ -18,7 +18,7 @@ from ..engine.detect import TokenDetector
 from ..engine.errors import ComeAgainError
 from ..engine.verdict import Verdict
 from . import fitting
-from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, LabelSet
+from .labels import MIN_PER_CLASS, MIN_ROWS, LabelledFindings, LabelSet
 from .stored import acting_score, is_readable, rescored
 
 FOLDS = 5
@@ -110,7 +110,7 @@ class Fit:
     """The result of calibration: the new detector, and its verdicts on held-out answers."""
 
     detector: TokenDetector
-    unseen: list[Labelled]
+    unseen: list[LabelledFindings]
     verdicts: list[Verdict]
     """The verdict on each of `unseen` at the new threshold, from a fit that did not include that answer."""
     promise: Promise | None
@@ -130,7 +130,7 @@ def calibrate(labels: LabelSet, promise: Promise | None = None, name: str = "det
     adapt = labels.evaluator == labels.detector.made.get("evaluator")
     answers, places = labels.answers, _places(labels.answers, seed)
     ranges = [(fold / FOLDS, (fold + 1) / FOLDS) for fold in range(FOLDS)]
-    folds: list[tuple[TokenDetector, Labelled]] = []
+    folds: list[tuple[TokenDetector, LabelledFindings]] = []
     for low, high in [(0, _share_to_hold(labels, places, promise))] if promise else ranges:
         held = [low <= place < high for place in places]
         detector = _fit(labels, [each for each, out in zip(answers, held, strict=True) if not out], adapt)
@@ -167,7 +167,7 @@ def calibrate(labels: LabelSet, promise: Promise | None = None, name: str = "det
     return Fit(detector, [answer for _, answer in folds], judged(threshold), promise)
 
 
-def _fit(labels: LabelSet, answers: Sequence[Labelled], adapt: bool) -> TokenDetector:
+def _fit(labels: LabelSet, answers: Sequence[LabelledFindings], adapt: bool) -> TokenDetector:
     """Fit the logprob classifier, and the calibration that combines it with later stages if there are any.
 
     If the logprob score decides which stages run, its classifier is kept, so that the same stages still run.
@@ -218,7 +218,7 @@ def _just_above(score: float) -> float:
     return min(1.0, round(max(score, 0.0) + 0.0001, 4))
 
 
-def _places(answers: Sequence[Labelled], seed: int) -> list[float]:
+def _places(answers: Sequence[LabelledFindings], seed: int) -> list[float]:
     """Give each answer a random position from 0 to 1, stratified by class, for choosing held-out sets.
 
     Answers to one question share a position. Answers that are not a fair sample get infinity, so they are

@@ -18,7 +18,7 @@ from ..runtime.guard import Guard
 from ..runtime.settings import Settings
 from .datasets import Answering, Case, digest
 from .journal import deliver, patient, pipeline_for
-from .labels import MIN_ROWS, Labelled, Labelling, LabelSet, policy_for
+from .labels import MIN_ROWS, LabelledFindings, Labelling, LabelSet, policy_for
 from .recordings import Recording, in_parallel
 
 SAMPLING_TEMPERATURE = 0.7
@@ -69,7 +69,9 @@ class Collector:
         wrong = agreed or [float(bool(each.is_wrong)) for each in recordings]
         for each, findings, label in zip(recordings, found, wrong, strict=True):
             labels.add(
-                Labelled(findings, decide(findings, policy), label, digest(each.messages), len(each.text))
+                LabelledFindings(
+                    findings, decide(findings, policy), label, digest(each.messages), len(each.text)
+                )
             )
         labels.models = tuple(sorted({each.model or self.settings.model or "" for each in recordings} - {""}))
         return labels

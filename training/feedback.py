@@ -17,7 +17,7 @@ from ..runtime.evaluator import DETECTOR_PREFIX, full_name
 from ..runtime.policies import Policies
 from ..runtime.settings import Settings
 from . import stored
-from .labels import MIN_PER_CLASS, MIN_ROWS, Labelled, LabelSet, logprobs_alone, policy_for
+from .labels import MIN_PER_CLASS, MIN_ROWS, LabelledFindings, LabelSet, logprobs_alone, policy_for
 
 
 def from_records(settings: Settings, records: Sequence[Record], team: str | None = None) -> LabelSet:
@@ -138,5 +138,7 @@ def _add(labels: LabelSet, again: stored.Rejudging) -> None:
             labels.flaw = "some answers were reprompted, and these records do not say under which settings"
         question = record.prompt or f"{record.id} {record.time}"
         labels.add(
-            Labelled(findings, again.verdict, float(bool(record.hallucinated)), question, fair=record.sampled)
+            LabelledFindings(
+                findings, again.verdict, float(bool(record.hallucinated)), question, fair=record.sampled
+            )
         )

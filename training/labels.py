@@ -22,7 +22,7 @@ MIN_PER_CLASS = 5
 Labelling = Literal["gold answers", "given labels", "model-labelled", "feedback"]
 
 
-class Labelled(Struct):
+class LabelledFindings(Struct):
     findings: Findings
     verdict: Verdict
     """The verdict of the detector before calibration."""
@@ -46,7 +46,7 @@ class LabelSet:
     labelling: Labelling
     policy: Policy
     """The policy that produced the findings, with the detector before calibration."""
-    answers: list[Labelled] = field(default_factory=list)
+    answers: list[LabelledFindings] = field(default_factory=list)
     models: tuple[str, ...] = ()
     """The models that gave the token probabilities."""
     left_out: Counter[str] = field(default_factory=Counter)
@@ -88,7 +88,7 @@ class LabelSet:
             return (setup,)
         return setup, structs.replace(setup, distrusts_client=not setup.distrusts_client)
 
-    def add(self, answer: Labelled) -> None:
+    def add(self, answer: LabelledFindings) -> None:
         """Add an answer, unless it had nothing to check.
 
         Such an answer is still added if it was explicitly labelled wrong, since it is a miss at every

@@ -14,7 +14,7 @@ from pathlib import Path
 from comeagain import Settings
 from comeagain.engine.prompt import Prompt
 from comeagain.training.checker.run import Recipe, train
-from comeagain.training.evaluation.evidence import Labelled, tables
+from comeagain.training.evaluation.evidence import EvidenceCase, tables
 
 from .prepare import rows_of
 from .report import checked
@@ -32,7 +32,7 @@ def main(data: Path, out: Path) -> None:
         print(train(Recipe([str(out / "labels.jsonl")]), out / "checker", lambda *_: None))
     for name, folder in (("shipped", None), ("trained further", str(out / "checker"))):
         cases = [
-            Labelled(
+            EvidenceCase(
                 name, row["answer"], Prompt.of("", context=[row["context"]]), row["answer"], row["wrong"]
             )
             for row in rows[-TESTED:]

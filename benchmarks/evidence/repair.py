@@ -20,7 +20,7 @@ from comeagain.engine.policy import Policy
 from comeagain.runtime.tables import Row, read_records
 from comeagain.training.calibration import Promise, calibrate
 from comeagain.training.evaluation.evidence import measure_repair
-from comeagain.training.labels import Labelled, LabelSet
+from comeagain.training.labels import LabelledFindings, LabelSet
 from comeagain.training.statistics import markdown
 
 FITTED_ARTICLES = 10
@@ -29,7 +29,7 @@ PROMISES = (Promise("false alarms", 0.1), Promise("false alarms", 0.2), Promise(
 
 
 def trials(
-    answers: Sequence[Labelled], policy: Policy, promise: Promise
+    answers: Sequence[LabelledFindings], policy: Policy, promise: Promise
 ) -> Iterator[list[tuple[bool, bool]]]:
     """For each random split, whether each answer that `calibrate` never saw is wrong, and is flagged."""
     for seed in range(SPLITS):
@@ -41,7 +41,7 @@ def trials(
         yield [(each.is_wrong, bool(decide(each.findings, served).flagged)) for each in shuffled[cut:]]
 
 
-def row(answers: Sequence[Labelled], policy: Policy, promise: Promise) -> list[str]:
+def row(answers: Sequence[LabelledFindings], policy: Policy, promise: Promise) -> list[str]:
     splits, kind = list(trials(answers, policy, promise)), promise.concerns_wrong
     rates = [fmean(flagged != wrong for wrong, flagged in split if wrong == kind) for split in splits]
     delivered = (
@@ -67,7 +67,7 @@ def main(
     ]
     found = asyncio.run(measure_repair(Settings(upstream=upstream, grounded=grounded), rows, limit, 0, out))
     answers = [
-        Labelled(last.findings, last.verdict, not question.is_right(last.answer.text), question.id)
+        LabelledFindings(last.findings, last.verdict, not question.is_right(last.answer.text), question.id)
         for question, _, last in found.repaired
     ]
     head = ["Promise", "Unseen rate", "Splits within it", "Right, delivered", "Wrong, delivered"]

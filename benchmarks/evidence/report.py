@@ -15,14 +15,14 @@ from typing import Annotated
 import typer
 
 from comeagain import Settings
-from comeagain.training.evaluation.evidence import Checked, Labelled, check, tables
+from comeagain.training.evaluation.evidence import Checked, EvidenceCase, check, tables
 from comeagain.training.journal import Journal
 from comeagain.training.statistics import markdown, proportion
 
 from .sets import for_testing
 
 
-async def checked(cases: Sequence[Labelled], settings: Settings, cache: Path) -> list[Checked]:
+async def checked(cases: Sequence[EvidenceCase], settings: Settings, cache: Path) -> list[Checked]:
     with closing(Journal(cache / "calls.db")) as journal:
         async with journal.guard(settings) as guard:
             return [await check(guard.pipeline(case.prompt), case) for case in cases]

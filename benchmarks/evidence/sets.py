@@ -7,14 +7,14 @@ from pathlib import Path
 
 from comeagain.engine.prompt import Prompt
 from comeagain.training.checker.talk import pairs_of, talks_in
-from comeagain.training.evaluation.evidence import Labelled, read_labelled
+from comeagain.training.evaluation.evidence import EvidenceCase, read_labelled
 
 from .prepare import Json, passages_of, rows_of
 
 PAIRS_A_TALK = 2
 
 
-def for_testing(data: Path) -> dict[str, Callable[[], list[Labelled]]]:
+def for_testing(data: Path) -> dict[str, Callable[[], list[EvidenceCase]]]:
     return {
         "talks": lambda: list(talks(True)),
         "languages": lambda: list(talks(False)),
@@ -29,7 +29,7 @@ def for_testing(data: Path) -> dict[str, Callable[[], list[Labelled]]]:
     }
 
 
-def talks(in_english: bool) -> Iterator[Labelled]:
+def talks(in_english: bool) -> Iterator[EvidenceCase]:
     """Each right answer is followed by its twin with one mistake."""
     rng = random.Random(0)
     for talk in talks_in(Path(__file__).with_name("talks")):
@@ -37,19 +37,21 @@ def talks(in_english: bool) -> Iterator[Labelled]:
             group = "across languages" if ">" in talk.language else talk.language
             for prompt, answers in pairs_of([talk] * PAIRS_A_TALK, rng):
                 for answer in answers if len(answers) == 2 else ():
-                    yield Labelled(f"talks, {group}", talk.name, prompt, answer.text, answer.is_wrong)
+                    yield EvidenceCase(f"talks, {group}", talk.name, prompt, answer.text, answer.is_wrong)
 
 
 def _in_first_third(row: Json) -> bool:
     return zlib.crc32(row["source_id"].encode()) % 3 == 0
 
 
-def _public(data: Path, name: str, keep: Callable[[Json], bool] = bool, most: int = 0) -> list[Labelled]:
+def _public(data: Path, name: str, keep: Callable[[Json], bool] = bool, most: int = 0) -> list[EvidenceCase]:
     """`most` takes a seeded sample. Answers to one context are kept together, as the checker remembers it."""
     cases = []
     for row in filter(keep, rows_of(data / "evidence" / f"{name}.jsonl.gz")):
         group = ", ".join(filter(None, (name, row.get("task"), row["lang"].removeprefix("en"))))
         marked = tuple(map(tuple, row.get("spans", ()))) if name == "ragtruth_test" else None
         prompt = Prompt.of(row.get("question", ""), context=passages_of(row))
-        cases.append(Labelled(group, "".join(passages_of(row)), prompt, row["answer"], row["wrong"], marked))
+        cases.append(
+            EvidenceCase(group, "".join(passages_of(row)), prompt, row["answer"], row["wrong"], marked)
+        )
     return sorted(random.Random(0).sample(cases, most) if most else cases, key=lambda case: case.cluster)

@@ -36,7 +36,7 @@ CATEGORIES = ("person", "location", "number", "time")
 Item = TypeVar("Item")
 
 
-class Labelled(NamedTuple):
+class EvidenceCase(NamedTuple):
     """An answer with its evidence and its true label."""
 
     group: str
@@ -52,18 +52,18 @@ class Labelled(NamedTuple):
 
 
 class Checked(NamedTuple):
-    case: Labelled
+    case: EvidenceCase
     verdict: Verdict
     scores: dict[str, float]
     """Our score, and the scores of the baselines, by method."""
 
 
-def read_labelled(source: str, limit: int | None = None) -> list[Labelled]:
+def read_labelled(source: str, limit: int | None = None) -> list[EvidenceCase]:
     name, rows = Path(source).name.partition(".")[0], read_records(source)
     return [case for row in (_shuffled(rows)[:limit] if limit else rows) for case in labelled_in(row, name)]
 
 
-def labelled_in(row: Row, group: str) -> Iterator[Labelled]:
+def labelled_in(row: Row, group: str) -> Iterator[EvidenceCase]:
     """Yield labelled answers from a plain row, a recording, or RAGTruth, HaluEval, Q² or WikiBio."""
     if row.column("source_info"):
         yield _ragtruth(row)
@@ -71,13 +71,15 @@ def labelled_in(row: Row, group: str) -> Iterator[Labelled]:
         if recording.is_wrong is None:
             raise row.error("the recorded answer has neither `gold` nor `wrong`.")
         prompt, draft = recording.prompt, recording.draft
-        yield Labelled(group, prompt.question[:80], prompt, recording.text, recording.is_wrong, None, draft)
+        yield EvidenceCase(
+            group, prompt.question[:80], prompt, recording.text, recording.is_wrong, None, draft
+        )
     else:
         row.require(*CONTEXT)
         context = row.context(*CONTEXT)
         prompt = Prompt(Prompt.of(row.optional_text("question", "prompt", "message") or "").messages, context)
         for answer, wrong in _answers(row):
-            yield Labelled(group, "".join(each.text for each in context), prompt, answer, wrong)
+            yield EvidenceCase(group, "".join(each.text for each in context), prompt, answer, wrong)
 
 
 def _answers(row: Row) -> Iterator[tuple[str, bool]]:
@@ -94,7 +96,7 @@ def _answers(row: Row) -> Iterator[tuple[str, bool]]:
         yield row.text("answer", "response"), row.flag("wrong", "hallucinated")
 
 
-def _ragtruth(row: Row) -> Labelled:
+def _ragtruth(row: Row) -> EvidenceCase:
     try:
         source = row.require("source_info")
         marked = tuple((mark["start"], mark["end"]) for mark in row.get("labels") or ())
@@ -105,14 +107,14 @@ def _ragtruth(row: Row) -> Labelled:
     except (KeyError, TypeError):
         raise row.error("`source_info` and `labels` are not laid out as in RAGTruth.") from None
     prompt, answer = Prompt.of(question, context=texts), row.require("response")
-    return Labelled(row.text("task_type"), row.text("source_id"), prompt, answer, bool(marked), marked)
+    return EvidenceCase(row.text("task_type"), row.text("source_id"), prompt, answer, bool(marked), marked)
 
 
 def _shuffled(items: Sequence[Item]) -> list[Item]:
     return random.Random(0).sample(items, len(items))
 
 
-async def measure_check(settings: Settings, cases: Sequence[Labelled], folder: Path) -> list[str]:
+async def measure_check(settings: Settings, cases: Sequence[EvidenceCase], folder: Path) -> list[str]:
     """Check each case, and return two Markdown tables. `folder` caches model results, so a run can resume."""
     settings = settings.model_copy(
         update={"evidence": "always", "action": "flag", "self_check": "off", "sample": 1}
@@ -122,13 +124,13 @@ async def measure_check(settings: Settings, cases: Sequence[Labelled], folder: P
             has_judge = settings.judge in ("doubtful", "always") or guard.stages.judge.qualified
             model = await guard.model_name() if has_judge else settings.model or ""
 
-            async def run(case: Labelled) -> Checked:
+            async def run(case: EvidenceCase) -> Checked:
                 return await check(guard.pipeline(case.prompt, model), case)
 
             return tables(await in_parallel(run, cases, 4, "Checking"))
 
 
-async def check(pipeline: Pipeline, case: Labelled) -> Checked:
+async def check(pipeline: Pipeline, case: EvidenceCase) -> Checked:
     draft = case.recorded or Draft()
     if not case.recorded:
         draft.add_text(case.answer)
@@ -144,7 +146,7 @@ async def check(pipeline: Pipeline, case: Labelled) -> Checked:
     return Checked(case, attempt.verdict, scores)
 
 
-def new_words(case: Labelled) -> float:
+def new_words(case: EvidenceCase) -> float:
     """A strong baseline: the share of the answer's content words that do not occur in the request."""
     given = " ".join(piece.text for piece in pieces_of(case.prompt, TRUSTED))
     language = language_of(case.answer)
