@@ -1,5 +1,6 @@
 """Files that hold a worker's unwritten records, so that another worker can store them if it is killed."""
 
+import errno
 import fcntl
 import os
 import struct
@@ -57,7 +58,7 @@ class Spool:
     def append(self, body: bytes) -> None:
         if self._files:
             try:
-                self._files[0].write(_LENGTH.pack(len(body)) + body)
+                _write_whole(self._files[0], _LENGTH.pack(len(body)) + body)
             except OSError as error:
                 self._report(error)
 
@@ -69,7 +70,7 @@ class Spool:
         if self._files and not self._files[1].tell():
             self._files.reverse()
             with self._reporting():
-                self._files[0].write(b"".join(_LENGTH.pack(len(body)) + body for body in unsettled))
+                _write_whole(self._files[0], b"".join(_LENGTH.pack(len(body)) + body for body in unsettled))
 
     def drop_sealed(self) -> None:
         if self._files:
@@ -109,6 +110,14 @@ def _new_file(folder: Path) -> FileIO:
     file.name = name + _SUFFIX
     os.rename(name, file.name)
     return file
+
+
+def _write_whole(file: FileIO, data: bytes) -> None:
+    """Writes all of `data` or none. A full disk may take a part, which would misframe every later record."""
+    written = file.write(data) or 0
+    if written < len(data):
+        file.truncate(file.seek(-written, os.SEEK_CUR))
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _records_in(file: BinaryIO) -> Iterator[Record]:

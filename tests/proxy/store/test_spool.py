@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -12,6 +13,8 @@ from msgspec import structs
 
 from comeagain.engine.record import Erasure, Label, encode
 from comeagain.proxy.store import Query, StoreUnavailable, open_store, read
+from comeagain.proxy.store.failures import Failures
+from comeagain.proxy.store.spool import Spool
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 from support.servers import redis_server
@@ -99,6 +102,23 @@ async def test_a_record_that_was_cut_short_costs_no_other(started, location, tmp
     await started(location)
     wait_until(lambda: not spooled(tmp_path))
     assert [each.id for each in read(location, Query())] == ["b", "a"]
+
+
+def test_a_record_that_a_full_disk_cut_short_costs_no_later_one(tmp_path):
+    failed = []
+    dead, heir = (Spool(tmp_path, Failures("store", failed.append)) for _ in range(2))
+    dead.open()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        dead.append(encode(record("cut")))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    dead.append(encode(record("later")))
+    dead.close(keep=True)
+    heir.open()
+    assert [each.id for records in heir.orphans() for each in records] == ["later"] and failed == ["spool"]
+    heir.close(keep=False)
 
 
 async def test_the_spool_holds_only_what_is_not_written(started, location, tmp_path):
