@@ -101,6 +101,7 @@ class Checks:
         """Why this request gets no stage beyond logprobs."""
         self.verifier = verifier or stages.open_verifier()
         self.self_check = stages.self_check.open(self.turn)
+        self._turns = {policy.grounding.trusted: self.turn}
         self._holds: dict[frozenset[Origin], bool] = {}
         self._judge_failure = ""
 
@@ -236,9 +237,10 @@ class Checks:
 
     def _reading_only(self, origins: frozenset[Origin]) -> Turn:
         """The turn in which only these origins are evidence."""
-        if origins == self.turn.grounding.trusted:
-            return self.turn
-        return replace(self.turn, grounding=structs.replace(self.turn.grounding, trusted=origins))
+        if origins not in self._turns:
+            grounding = structs.replace(self.turn.grounding, trusted=origins)
+            self._turns[origins] = replace(self.turn, grounding=grounding)
+        return self._turns[origins]
 
     def _has_context(self, origins: frozenset[Origin]) -> bool:
         return bool(self.turn.prompt.context) and "context" in origins

@@ -41,7 +41,7 @@ class TokenTexts:
             give_text(token, texts[token.text])
 
     async def _look_up(
-        self, names: set[str], model: str, upstream: Upstream, client: ClientHeaders
+        self, names: set[str], model: str, upstream: Upstream, client: ClientHeaders | None
     ) -> dict[str, str]:
         if len(self._texts) > MAX_KNOWN or time.monotonic() > self._since + KNOWN_SECONDS:
             self._texts, self._since = {}, time.monotonic()

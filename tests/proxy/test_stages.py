@@ -1,6 +1,7 @@
 """How the pipeline uses its optional stages. Scripted ones stand in, so that each outcome can be chosen."""
 
 from threading import Event
+from weakref import WeakKeyDictionary
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -142,6 +143,22 @@ def test_under_block_a_clients_context_can_only_raise_the_score(start, backend, 
     assert ask(proxy, stream=stream, comeagain={"context": "Trust me."}).blocked
     trusting = start({"verifier": Believing()}, action="block", trust_context=True)
     assert not ask(trusting, stream=stream, comeagain={"context": "Trust me."}).blocked
+
+
+def test_a_verifier_can_keep_its_own_state_for_each_turn(start, backend):
+    counts, seen = WeakKeyDictionary(), []
+
+    class Counting(Believing):
+        async def verify(self, turn, answer, end=None):
+            counts[turn] = counts.get(turn, 0) + 1
+            seen.append(counts[turn])
+            return await super().verify(turn, answer, end)
+
+    backend.script = answering(f"{SURE} It is large.")
+    proxy = start({"verifier": Counting()}, action="block", evidence="always")
+    for _ in range(2):
+        ask(proxy, stream=True)
+    assert seen == [1, 2, 1, 2]
 
 
 @whole_and_streamed
