@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from .delivery import Flag
-from .reprompt.report import WITH_THE_REASON, Candidate, RepromptReport, WordWeight
+from .reprompt.report import WITH_THE_PASSAGES, WITH_THE_REASON, Candidate, RepromptReport, WordWeight
 from .verdict import JudgeReport, Verdict
 from .verify.report import EvidenceReport
 
@@ -62,6 +62,10 @@ _ORIGINS = {
     "user": "the user's messages",
     "index": "the operator's documents",
     "web": "a web search",
+}
+_REPAIRS = {
+    WITH_THE_REASON: "The model was told which words were in doubt, shown the passages, and asked again.",
+    WITH_THE_PASSAGES: "The model was asked afresh, with the passages that matter beside the question.",
 }
 _FINDINGS = {"refute": "contradicted", "not_enough_info": "not borne out", "support": "supported"}
 
@@ -203,7 +207,7 @@ def _was_asked_again(verdict: Verdict) -> bool:
     ):
         return True
     if report.candidates:
-        return any(each.risk is not None or each.kind == WITH_THE_REASON for each in report.candidates)
+        return any(each.risk is not None or each.kind in _REPAIRS for each in report.candidates)
     return report.applied and not report.pauses
 
 
@@ -226,7 +230,7 @@ def _reprompting(verdict: Verdict, report: RepromptReport, withheld: bool) -> It
     if report.model:
         yield f"The question went to another model, {report.model}."
     elif verdict.evidence and verdict.evidence.repaired:
-        yield "The model was told which words were in doubt, shown the passages on them, and asked again."
+        yield _REPAIRS.get(winner.kind if winner else "", _REPAIRS[WITH_THE_PASSAGES])
     elif winner:
         yield "The question was asked again in other words, and the least doubtful answer was kept."
     else:
@@ -235,7 +239,7 @@ def _reprompting(verdict: Verdict, report: RepromptReport, withheld: bool) -> It
         yield "That answer did not pass either, so it was withheld."
     elif verdict.flagged:
         yield "That answer is flagged too."
-    if winner and winner.kind != WITH_THE_REASON and winner.risk not in (None, verdict.score):
+    if winner and winner.kind not in _REPAIRS and winner.risk not in (None, verdict.score):
         yield "Its doubt allows for the luck in picking the best of several."
 
 
@@ -261,7 +265,7 @@ def _wording(candidate: Candidate, report: RepromptReport) -> Wording:
 def _remark(candidate: Candidate, report: RepromptReport) -> str:
     if candidate.rejected:
         return f"Not used: {because(candidate.rejected)}."
-    if candidate.kind == WITH_THE_REASON:
+    if candidate.kind in _REPAIRS:
         return "Its answer was better than the first." if candidate.chosen else "Its answer was no better."
     if candidate.risk is not None:
         if not candidate.chosen:

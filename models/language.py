@@ -8,7 +8,7 @@ from importlib.metadata import distribution
 from typing import Any
 
 from ..engine.errors import is_installed
-from ..engine.reprompt.pauses import PartOfSpeech, Word
+from ..engine.reprompt.pauses import PartOfSpeech, TaggedWord
 from ..engine.text import WORD, function_words
 
 PIPELINE = "en_core_web_sm"
@@ -78,13 +78,13 @@ class Language:
         self._ratings = ratings
         self._pipeline = pipeline
 
-    def __call__(self, text: str) -> list[Word]:
+    def __call__(self, text: str) -> list[TaggedWord]:
         tagged = dict(self._tag(text))
         words = []
         for match in WORD.finditer(text):
             spelling = match[0].lower().replace("’", "'")
             part, lemma = tagged.get(match.start()) or (_guess_part(spelling), spelling)
-            words.append(Word(*match.span(), part, self._rate(spelling, lemma)))
+            words.append(TaggedWord(*match.span(), part, self._rate(spelling, lemma)))
         return words
 
     def _tag(self, text: str) -> Iterator[tuple[int, tuple[PartOfSpeech, str]]]:

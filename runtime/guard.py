@@ -72,8 +72,8 @@ class Guard:
         self.policies = policies or Policies(settings)
         self.connections = Connections(self.policies.settings)
         self._evidence = evidence.build(settings, work)
-        if reprompter is None and self.plan.can_reprompt:
-            reprompter = reprompt.build(settings, work, shared_cache)
+        if reprompter is None:
+            reprompter = reprompt.build(settings, work, shared_cache, self.plan.can_reprompt)
         if evaluator is None and (settings.evaluator or settings.evaluator_detector):
             evaluator = evaluators.build(settings, work, self.plan.evaluator_detector)
         self.stages = Stages(

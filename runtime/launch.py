@@ -179,18 +179,13 @@ def stages_in_use(plan: Plan, policies: Policies) -> list[str]:
 
 
 def _can_reprompt(settings: Settings, policies: Policies) -> bool:
-    """Whether the reprompt extra is available. Raises if it is missing and a policy cannot do without."""
+    """Whether reprompting has its models. Raises if their extra is missing and a setting asks for them."""
     try:
         if not settings.model_service:
             reprompt.check_extras(settings)
     except MissingExtra:
-        # Asking again needs no paraphrase where there is evidence, a self-check or a stronger model.
-        for policy in policies.all:
-            otherwise = (
-                policy.evidence not in (None, "off") or policy.escalate_model or policy.self_check != "off"
-            )
-            if policy.reprompt == "always" or (policy.reprompt == "on-flag" and not otherwise):
-                raise
+        if reprompt.needs_models(settings) and any(policy.reprompt != "off" for policy in policies.all):
+            raise
         return False
     return True
 
@@ -238,8 +233,6 @@ async def _survey(plan: Plan, policies: Policies) -> None:
         why = "as set"
     elif not (tuned or given.upstream is None):
         why = "since it spends tokens, and the backend is not known to be tuned for pauses"
-    elif not plan.can_reprompt:
-        why = f"for now. {MissingExtra('It', 'reprompt')}"
     else:
         plan.default_reprompt = "on-flag"
         why = "since the backend is tuned for pauses" if tuned else "since the backend is embedded"
@@ -263,6 +256,8 @@ def _describe(plan: Plan, stages: list[str]) -> Iterator[str]:
     policies = Policies(settings)
     if "reprompt" in stages:
         yield from (f"  {line}" for line in reprompt.describe(settings))
+    elif "reprompt" not in plan.own_stages and any(policy.reprompt != "off" for policy in policies.all):
+        yield f"  Questions are restated, with no paraphrases or pauses. {MissingExtra('That', 'reprompt')}"
     for model in plan.served[:5] or ["any model"]:
         policy = policies.of(model)
         yield f"Detector for {model}: {policy.detector.name}. {_summary(policy)}"

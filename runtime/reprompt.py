@@ -25,8 +25,19 @@ EMBEDDED_CONCURRENCY = 2
 
 
 def check_extras(settings: Settings) -> None:
-    require_extra("Reprompting", "reprompt", "torch", "transformers", "captum", "gensim", "textstat")
+    require_extra("Reprompting", "reprompt", "torch", "transformers", "textstat")
     check_ratings(settings)
+    if settings.selection == "comprehension":
+        require_extra("The comprehension score", "reprompt", "gensim")
+    if settings.attribution_steps:
+        require_extra("attribution_steps", "reprompt", "captum")
+
+
+def needs_models(settings: Settings) -> bool:
+    """Whether a setting asks for more than restatements and new layouts, which need no extra."""
+    return bool(
+        settings.selection == "comprehension" or settings.pauses == "force" or settings.paraphrase_model
+    )
 
 
 def check_ratings(settings: Settings) -> None:
@@ -59,11 +70,15 @@ def describe(settings: Settings) -> list[str]:
     return lines
 
 
-def build(settings: Settings, work: Work, shared_cache: SharedCache | None = None) -> Reprompter:
-    return Reprompting(build_tools(settings, work, shared_cache))
+def build(
+    settings: Settings, work: Work, shared_cache: SharedCache | None = None, has_models: bool = True
+) -> Reprompter:
+    return Reprompting(build_tools(settings, work, shared_cache, has_models))
 
 
-def build_tools(settings: Settings, work: Work, shared_cache: SharedCache | None = None) -> Tools:
+def build_tools(
+    settings: Settings, work: Work, shared_cache: SharedCache | None = None, has_models: bool = True
+) -> Tools:
     usual_concurrency = Options.concurrency if settings.upstream else EMBEDDED_CONCURRENCY
     options = Options(
         deadline=settings.reprompt_deadline,
@@ -77,8 +92,10 @@ def build_tools(settings: Settings, work: Work, shared_cache: SharedCache | None
         concurrency=settings.reprompt_concurrency or usual_concurrency,
         pauses=settings.pauses,
         max_pauses=settings.max_pauses,
+        has_models=has_models,
     )
-    return Tools(work, options, Cache(settings.model_dump_json(include=set(SETTINGS)), shared_cache))
+    version = f"{settings.model_dump_json(include=set(SETTINGS))} {has_models}"
+    return Tools(work, options, Cache(version, shared_cache))
 
 
 def load_worker(settings: Settings) -> Worker:

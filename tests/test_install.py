@@ -61,7 +61,8 @@ def test_the_base_package_scores_a_remote_backend_without_torch(installed):
             verdict = ask(proxy, comeagain={"context": "Paris is the capital of France."}).verdict
             assert verdict["unchecked"] == [{"stage": "evidence", "reason": "not_installed"}]
             report = ask(proxy, comeagain={"reprompt": "always"}).verdict["reprompt"]
-            assert report["reason"] == "not_installed"
+            assert {each["kind"] for each in report["candidates"]} == {"original", "restatement"}
             assert proxy.get("/").is_success
-        refused = run(comeagain, "serve", "--port", 0, "--upstream", backend.url, "--reprompt", "always")
+        flags = ("--upstream", backend.url, "--reprompt", "always", "--selection", "comprehension")
+        refused = run(comeagain, "serve", "--port", 0, *flags)
     assert '".[reprompt]"' in refused.stderr and "Traceback" not in refused.stderr

@@ -1,8 +1,9 @@
 """What repair and `block` deliver, and whether a calibrated promise holds with both on, for unseen questions.
 
-python -m benchmarks.evidence.repair SQUAD OUT [--upstream URL] [--grounded]
+python -m benchmarks.evidence.repair SQUAD OUT [--upstream URL] [--split design] [--grounded]
 
-The questions are from the articles that nothing was fitted on, and every article's passages are in the index.
+The questions are from the articles of one split, and every article's passages are in the index. Every call of
+the model and the checker is kept in OUT, so a stopped run resumes.
 """
 
 import asyncio
@@ -19,11 +20,12 @@ from comeagain.engine.decision import decide
 from comeagain.engine.policy import Policy
 from comeagain.runtime.tables import Row, read_records
 from comeagain.training.calibration import Promise, calibrate
-from comeagain.training.evaluation.evidence import measure_repair
+from comeagain.training.evaluation.evidence import measure_repair, outcome_of
 from comeagain.training.labels import LabelledFindings, LabelSet
 from comeagain.training.statistics import markdown
 
-FITTED_ARTICLES = 10
+from ..reprompting.squad import Split, titles_of
+
 SPLITS, LABELLED_SHARE = 40, 0.6
 PROMISES = (Promise("false alarms", 0.1), Promise("false alarms", 0.2), Promise("missed", 0.3))
 
@@ -57,18 +59,26 @@ def row(answers: Sequence[LabelledFindings], policy: Policy, promise: Promise) -
 
 
 def main(
-    squad: Path, out: Path, upstream: str | None = None, limit: int = 500, grounded: bool = False
+    squad: Path,
+    out: Path,
+    upstream: str | None = None,
+    split: Split = "test",
+    limit: int = 400,
+    grounded: bool = False,
 ) -> None:
     rows = read_records(squad)
-    fitted = sorted({each.text("title") for each in rows})[:FITTED_ARTICLES]
+    asked = titles_of(rows, split)
     rows = [
-        Row(each.where, {**each.fields, "answers": []}) if each.text("title") in fitted else each
+        Row(each.where, {**each.fields, "answers": []}) if each.text("title") not in asked else each
         for each in rows
     ]
-    found = asyncio.run(measure_repair(Settings(upstream=upstream, grounded=grounded), rows, limit, 0, out))
+    found = asyncio.run(
+        measure_repair(Settings(upstream=upstream, grounded=grounded, judge="off"), rows, limit, 0, out)
+    )
     answers = [
         LabelledFindings(last.findings, last.verdict, not question.is_right(last.answer.text), question.id)
         for question, _, last in found.repaired
+        if outcome_of(question, last) != "declined"
     ]
     head = ["Promise", "Unseen rate", "Splits within it", "Right, delivered", "Wrong, delivered"]
     print(*found.tables(), sep="\n\n", end="\n\n", flush=True)

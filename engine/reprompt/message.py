@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..claims import find_question, is_factual
 from ..claims.kinds import wants_facts
 from ..prompt import Prompt
-from ..text import WORD, Range, language_of, sentences
+from ..text import WORD, Range, language_of, sentences, words
 
 MIN_WORDS = 3
 MAX_CHARACTERS = 400
@@ -53,14 +53,13 @@ _ABOUT_WORDING = re.compile(
     r"|fix|edit|spell|transcribe|classify|count)\b",
     re.IGNORECASE | re.MULTILINE,
 )
-_SUMMARY = re.compile(r"\bsummari[sz]e\b", re.IGNORECASE)
-_LABEL = re.compile(r"(?:q|question|query): +", re.IGNORECASE)
+_LABELS = ("q", "question", "query")
 _CHAT_STOP = re.compile(r"(?<=[^\s.]{3}[.!])\s+|(?<=\.\.\.)\s+|(?<=[?…])\s+")
 """In chat, a sentence need not start with a capital."""
 _MARKS = ("?", "？", "؟")
 
 
-class Question(NamedTuple):
+class SplitMessage(NamedTuple):
     """A message, split into its question and the text before and after it."""
 
     before: str
@@ -72,15 +71,16 @@ class Question(NamedTuple):
         return self.before + wording + self.after
 
 
-def rewordable_question(message: str) -> Question | None:
+def rewordable_question(message: str) -> SplitMessage | None:
     """The message's question, if it is the user's own, and safe to put in other words."""
     prose = mask(message, literal_ranges(message))
     own = _after_document(prose)
     if is_about_wording(prose) or not (found := find_question(prose[own:])):
         return None
     start, end = own + found[0], own + found[1]
-    if label := _LABEL.match(prose, start, end):
-        start = label.end()
+    label, colon, rest = prose[start:end].partition(": ")
+    if colon and label.lower() in _LABELS:
+        start = end - len(rest.lstrip(" "))
     sentence, text = prose[start:end], message[start:end]
     # Only in English can the rules tell whether the rest of a message uses the question as material.
     if text != message.strip() and not is_english(prose):
@@ -88,20 +88,20 @@ def rewordable_question(message: str) -> Question | None:
     is_field = ": " in sentence or (text != message.strip() and _DATA_MARK.search(sentence))
     if is_field or len(WORD.findall(sentence)) < MIN_WORDS or not _asks(text, sentence):
         return None
-    return Question(message[:start], text, message[end:])
+    return SplitMessage(message[:start], text, message[end:])
 
 
-def whole_as_question(message: str) -> Question | None:
+def whole_as_question(message: str) -> SplitMessage | None:
     """The whole message as the question, if it is one line and asks something.
 
     It can be restated even if none of its sentences may be paraphrased.
     """
     text = message.strip()
     asks = text and _asks(text, text.rstrip("\"'”’")) and not is_about_wording(text)
-    return Question(*message.partition(text)) if asks else None
+    return SplitMessage(*message.partition(text)) if asks else None
 
 
-def buried_question(message: str, drop_chat: bool) -> Question | None:
+def buried_question(message: str, drop_chat: bool) -> SplitMessage | None:
     """The question in a long chatty English paragraph, set apart from the chat in the user's own words.
 
     The chat goes first, as background, or is dropped. Other requests keep their order, since one may depend
@@ -110,7 +110,7 @@ def buried_question(message: str, drop_chat: bool) -> Question | None:
     prose = mask(message, literal_ranges(message)).rstrip()
     if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS:
         return None
-    holds_material = is_about_wording(prose) or _SUMMARY.search(prose) or _after_document(prose)
+    holds_material = is_about_wording(prose) or _asks_for_summary(prose) or _after_document(prose)
     if holds_material or not (is_english(prose) and is_factual(Prompt.of(prose))):
         return None
     edges = [0, *(stop.end() for stop in _CHAT_STOP.finditer(prose)), len(prose)]
@@ -126,7 +126,7 @@ def buried_question(message: str, drop_chat: bool) -> Question | None:
             requests = earlier if place.start < asking.start else later
             (requests if sentence.endswith(_MARKS) or FORMAT.search(sentence) else talk).append(sentence)
     background = f'Background: "{" ".join(talk)}"\n\n' if talk and not drop_chat else ""
-    return Question(
+    return SplitMessage(
         background + "".join(f"{each}\n\n" for each in earlier),
         text if text.endswith(_MARKS) else text.rstrip(".!… ") + "?",
         "".join(f"\n\n{each}" for each in later),
@@ -144,13 +144,17 @@ def _asks(text: str, prose: str) -> bool:
     return prose.endswith(_MARKS) or (not prose.endswith(("X", ":")) and is_factual(Prompt.of(prose)))
 
 
+def _asks_for_summary(prose: str) -> bool:
+    return not {"summarise", "summarize"}.isdisjoint(words(prose))
+
+
 def _after_document(prose: str) -> int:
     """The offset after a pasted document, or 0 if there is none.
 
     A document follows an opening such as "Summarise this:", and runs to the last blank line.
     """
     ranges = sentences(prose)
-    if len(ranges) < 2 or not (prose[ranges[0][1] - 1] == ":" or _SUMMARY.search(prose, *ranges[0])):
+    if len(ranges) < 2 or not (prose[ranges[0][1] - 1] == ":" or _asks_for_summary(prose[slice(*ranges[0])])):
         return 0
     last_paragraph = max(map(prose.rstrip().rfind, ("\n\n", "\n\r\n")))
     return last_paragraph if last_paragraph > ranges[1][0] else len(prose)
@@ -175,13 +179,14 @@ def protected_ranges(text: str) -> list[Range]:
 
 def _data_lines(text: str) -> Iterator[Range]:
     """Unfenced YAML, CSV, logs or code: from a line that is not laid out as prose, to the next blank one."""
-    is_data = False
-    for line in re.finditer(r"(?m)^.*$", text) if "\n" in text.strip() else ():
-        bare = line[0].rstrip()
+    is_data, start = False, 0
+    for line in text.split("\n") if "\n" in text.strip() else ():
+        bare = line.rstrip()
         is_prose = bare.rstrip("\"'”’)").endswith(tuple(".?!:")) and not _DATA_MARK.search(bare)
         is_data = bool(bare) and (not is_prose or (is_data and not bare.endswith("?")))
         if is_data:
-            yield line.span()
+            yield start, start + len(line)
+        start += len(line) + 1
 
 
 def is_about_wording(prose: str) -> bool:

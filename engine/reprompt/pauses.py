@@ -33,7 +33,7 @@ INFORMAL: tuple[PartOfSpeech, ...] = ("pronoun", "verb", "adverb", "interjection
 NEUTRAL_CONCRETENESS = 3.0
 
 
-class Word(NamedTuple):
+class TaggedWord(NamedTuple):
     start: int
     end: int
     part: PartOfSpeech
@@ -41,7 +41,7 @@ class Word(NamedTuple):
     """Concreteness from 1 to 5, if the word has been rated."""
 
 
-Tagger = Callable[[str], list[Word]]
+Tagger = Callable[[str], list[TaggedWord]]
 
 
 class Cuts(NamedTuple):
@@ -68,7 +68,7 @@ class Linguistics(Struct, frozen=True):
         return {name: cuts.band(getattr(self, name)) for name, cuts in BANDS.items()}
 
 
-def measure(text: str, words: Sequence[Word]) -> Linguistics:
+def measure(text: str, words: Sequence[TaggedWord]) -> Linguistics:
     return Linguistics(readability(text), formality(words), concreteness(words))
 
 
@@ -79,14 +79,14 @@ def readability(text: str) -> float:
     return textstat.flesch_reading_ease(text) if WORD.search(text) else 100.0
 
 
-def formality(words: Sequence[Word]) -> float:
+def formality(words: Sequence[TaggedWord]) -> float:
     """The F-score of Heylighen and Dewaele, from 0 to 100."""
     counts = Counter(word.part for word in words)
     balance = sum(counts[part] for part in FORMAL) - sum(counts[part] for part in INFORMAL)
     return (100 * balance / max(1, len(words)) + 100) / 2
 
 
-def concreteness(words: Sequence[Word]) -> float:
+def concreteness(words: Sequence[TaggedWord]) -> float:
     """The mean rating of the words that have one, from 1 to 5."""
     ratings = [word.rating for word in words if word.rating is not None]
     return fmean(ratings) if ratings else NEUTRAL_CONCRETENESS
@@ -135,7 +135,7 @@ class Pauser:
             return Paused(text + f" {PAUSE}" * budget, budget)
         start, end = (0, len(text)) if self.placement == "throughout" else find_question(text) or (0, 0)
         words = [
-            Word(start + each.start, start + each.end, each.part, each.rating)
+            TaggedWord(start + each.start, start + each.end, each.part, each.rating)
             for each in self.tag(text[start:end])
         ]
         counts = self._share_out(find_sites(text, words, protected), budget)
@@ -155,7 +155,7 @@ class Pauser:
         return counts
 
 
-def find_sites(text: str, words: Sequence[Word], protected: Sequence[Range] = ()) -> Iterator[Site]:
+def find_sites(text: str, words: Sequence[TaggedWord], protected: Sequence[Range] = ()) -> Iterator[Site]:
     """The places for pauses: after each preposition or conjunction that is outside the protected ranges."""
     chunk_start = 0
     for index, word in enumerate(words[:-1]):
@@ -166,7 +166,7 @@ def find_sites(text: str, words: Sequence[Word], protected: Sequence[Range] = ()
             chunk_start = index + 1
 
 
-def abstractness(chunk: Sequence[Word]) -> float:
+def abstractness(chunk: Sequence[TaggedWord]) -> float:
     """The mean of a chunk's formality and concreteness, each scaled to 0-1, divided by its length.
 
     The name is the paper's, although the value rises with concreteness.
@@ -189,7 +189,7 @@ async def reads_pause(model: Model) -> bool:
     return tokenized is not None and tokenized.count == 1
 
 
-def _stands_alone(text: str, word: Word) -> bool:
+def _stands_alone(text: str, word: TaggedWord) -> bool:
     """Whether a word has spaces around it, unlike those in "state-of-the-art", "and/or" or "known for?"."""
     before = text[word.start - 1 : word.start] if word.start else " "
     return (before.isspace() or before == "(") and text.startswith(" ", word.end)

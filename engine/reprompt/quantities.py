@@ -1,7 +1,9 @@
 """The numbers and units of a question, which a paraphrase may spell otherwise but must not change."""
 
 import re
+from string import digits
 
+from ..text import words
 from ..verify.figures import figures
 
 Unit = tuple[str, float]
@@ -56,5 +58,6 @@ def numbers(text: str) -> set[tuple[object, ...]]:
 
 def units(text: str) -> set[Unit]:
     """The measures that the text spells out, with or without a number."""
-    found = (_UNITS.get(word) for word in re.findall(r"[a-z]{4,}", text.lower()))
+    spelled = (word.lstrip(digits).partition("'")[0] for word in words(text))
+    found = (_UNITS.get(word) for word in spelled if len(word) > 3)
     return {unit for unit in found if unit and unit[0] != "%"}

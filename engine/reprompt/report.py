@@ -10,6 +10,8 @@ Selection = Literal["confidence", "comprehension"]
 
 WITH_THE_REASON = "with_the_reason"
 """The kind of the message that follows a flagged answer, with its doubtful words and the evidence."""
+WITH_THE_PASSAGES = "with_the_passages"
+"""The kind of the user's message with a search's passages before it, which is sent without the answer."""
 
 Rejection = Literal["too_close", "not_a_rewording", "changed_detail", "not_entailed"]
 """The gate that stopped a paraphrase."""

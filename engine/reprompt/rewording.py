@@ -14,7 +14,8 @@ import msgspec
 
 from ..errors import BackendError
 from ..stages import SharedCache, Tokenized, Turn, Work
-from .message import Question, buried_question, rewordable_question, whole_as_question
+from .layouts import layouts
+from .message import SplitMessage, buried_question, rewordable_question, whole_as_question
 from .paraphrase import paraphrase, restate
 from .pause_token import PAUSE
 from .pauses import DEFAULT_CAP, Paused
@@ -98,6 +99,8 @@ class Options:
     concurrency: int = 8
     pauses: Literal["auto", "force", "off"] = "auto"
     max_pauses: int = DEFAULT_CAP
+    has_models: bool = True
+    """False without the `reprompt` extra. No paraphrase can then be gated, and no word tagged for a pause."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,10 @@ class Rewording:
         self.complete = True
         """False if a temporary failure cost some result, in which case the outcome is not cached."""
         self.turn, self._tools = turn, tools
-        self._question: Question | None = None
+        self._question: SplitMessage | None = None
         self._may_paraphrase = self._set_apart = False
+        self._rearranged: dict[str, str] = {}
+        """The whole message of each layout, by its candidate's kind."""
         self.expires = time.monotonic() + tools.options.deadline
 
     async def original(self, dig: bool = False) -> list[Candidate]:
@@ -127,7 +132,7 @@ class Rewording:
 
         With `dig`, a question inside a long chatty message is looked for too.
         """
-        buried = await self._buried() if dig else None
+        buried = await self._buried() if dig and self._tools.options.has_models else None
         question = buried or await asyncio.to_thread(rewordable_question, self.message)
         self._may_paraphrase, self._set_apart = (
             question is not None,
@@ -135,6 +140,16 @@ class Rewording:
         )
         self._question = question or whole_as_question(self.message)
         return self._noted([Candidate(text=self._question.text, original=True)] if self._question else [])
+
+    async def layouts(self) -> list[Candidate]:
+        """Other layouts of a long prompt. A short one has none."""
+        if self._question is None:
+            return []
+        found = await asyncio.to_thread(
+            layouts, self.turn.prompt, self.turn.grounding.trusted, self._question
+        )
+        self._rearranged = {candidate.kind: message for candidate, message in found}
+        return self._noted([candidate for candidate, _ in found])
 
     def restatements(self) -> list[Candidate]:
         if self._question is None:
@@ -153,7 +168,7 @@ class Rewording:
     async def paraphrases(self) -> list[Candidate]:
         """The paraphrases of the question that pass the gates, from the cache if it has them."""
         model, cache, options = self.turn.model, self._tools.cache, self._tools.options
-        if not (self._question and self._may_paraphrase and options.paraphrases):
+        if not (self._question and self._may_paraphrase and options.paraphrases and options.has_models):
             return []
         question = self._question.text
         key = cache.key(self.turn.owner, "paraphrases", model.name, question)
@@ -193,7 +208,7 @@ class Rewording:
             wording.confidence = round(fmean(logprobs), 4)
         return wording
 
-    async def _buried(self) -> Question | None:
+    async def _buried(self) -> SplitMessage | None:
         """The question inside a long chatty message. None unless the message is informal."""
         question = await asyncio.to_thread(buried_question, self.message, self._tools.options.drop_chat)
         return question if question and await self._tools.work(Formality(self.message)) <= INFORMAL else None
@@ -205,7 +220,7 @@ class Rewording:
     async def prompts(self, wordings: Sequence[Candidate | None]) -> list[Paused]:
         """The message with each wording for its question, and with pauses if the model is tuned for them."""
         messages = [self.reworded(wording) for wording in wordings]
-        mode = self._tools.options.pauses
+        mode = self._tools.options.pauses if self._tools.options.has_models else "off"
         pause = await self._pause_token() if messages and mode != "off" else None
         if pause is None or (mode == "auto" and pause.count != 1):
             return [Paused(message, 0) for message in messages]
@@ -215,7 +230,7 @@ class Rewording:
     def reworded(self, wording: Candidate | None) -> str:
         if not (self._question and wording and wording.text) or (wording.original and self._set_apart):
             return self.message
-        return self._question.reworded(wording.text)
+        return self._rearranged.get(wording.kind) or self._question.reworded(wording.text)
 
     async def _pause_token(self) -> Tokenized:
         """How the backend reads [PAUSE]. Only a tuned model reads it as one token."""

@@ -32,7 +32,8 @@ class Reprompting:
 
     async def rewrite(self, turn: Turn) -> RepromptReport:
         cache = self._tools.cache
-        key = cache.key(turn.owner, "rewrite", turn.model.name, turn.prompt.messages)
+        read = turn.prompt.messages, turn.prompt.documents, sorted(turn.grounding.trusted)
+        key = cache.key(turn.owner, "rewrite", turn.model.name, read)
         if known := await cache.get(key, RepromptReport):
             return structs.replace(known, cached=True, seconds=0.0)
         run = Rewording(turn, self._tools)
@@ -92,7 +93,7 @@ class Reprompting:
     async def _with_others(
         self, run: Rewording, original: list[Candidate], restated: bool
     ) -> list[Candidate]:
-        restatements = run.restatements() if restated else []
+        restatements = [*await run.layouts(), *run.restatements()] if restated else []
         try:
             return [*original, *restatements, *await run.paraphrases()]
         except (TimeoutError, BackendError):
@@ -105,7 +106,7 @@ class Reprompting:
     async def _retry(self, run: Rewording, flagged: Attempt, ask: Ask) -> Attempt:
         """Ask again in other words, and return the best attempt.
 
-        Restatements gain more than paraphrases and cost less, so they go first.
+        Layouts and restatements cost less than paraphrases, so they go first.
         """
         report, options = run.report, self._tools.options
         tries: list[_Try] = []
@@ -141,7 +142,7 @@ class Reprompting:
 
     async def _restatements(self, run: Rewording) -> list[Candidate]:
         await run.original(dig=self._tools.options.selection == "confidence")
-        return run.restatements()
+        return [*await run.layouts(), *run.restatements()]
 
     async def _paraphrases(self, run: Rewording) -> list[Candidate]:
         paraphrases, most = await run.paraphrases(), self._tools.options.retries

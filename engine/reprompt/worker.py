@@ -25,7 +25,7 @@ class Attribute(Protocol):
     def __call__(self, texts: Sequence[str], seconds: float) -> Attribution: ...
 
 
-class Scored(Struct):
+class ScoredWordings(Struct):
     candidates: list[Candidate]
     methods: list[Method]
 
@@ -37,7 +37,7 @@ class Gate(Job[list[Candidate]], frozen=True):
     paraphrases: tuple[str, ...]
 
 
-class Score(Job[Scored], frozen=True):
+class Score(Job[ScoredWordings], frozen=True):
     """A job that gives each candidate its comprehension score, with `seconds` for attribution."""
 
     candidates: tuple[Candidate, ...]
@@ -74,7 +74,7 @@ class Worker:
 
     def __call__(
         self, job: Gate | Score | Formality | Measure | Pause
-    ) -> list[Candidate] | Scored | float | Linguistics | Paused:
+    ) -> list[Candidate] | ScoredWordings | float | Linguistics | Paused:
         match job:
             case Gate(question, paraphrases):
                 return gate(question, paraphrases, self.read)
@@ -87,7 +87,7 @@ class Worker:
             case Pause(message, room):
                 return self.pauser(message, protected_ranges(message), room)
 
-    def _score(self, candidates: Sequence[Candidate], seconds: float) -> Scored:
+    def _score(self, candidates: Sequence[Candidate], seconds: float) -> ScoredWordings:
         texts = [candidate.text or "" for candidate in candidates]
         attribution = self.attribute(texts, seconds)
         scores = comprehend(texts, attribution.words, self.topics)
@@ -97,7 +97,7 @@ class Worker:
                 candidates, attribution.words, scores, strict=True
             )
         ]
-        return Scored(scored, attribution.methods)
+        return ScoredWordings(scored, attribution.methods)
 
 
 Vector = dict[str, float]

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 
-from ..text import WORD, Range, is_foreign, language_of, sentences, words
+from ..text import WORD, Range, function_words, is_foreign, language_of, sentences, words
 from .figures import KnownFigures, figures
 from .reading import LONGEST_RUN, RUNS, Hint, Shown, Stretch
 from .windows import Piece, Window, windows_of
@@ -59,6 +59,11 @@ class Corpus:
         ranked += range(len(self.windows))[: -MOST_WINDOWS - 1 : -1]
         count = MOST_WINDOWS if is_opaque else min(max(len(chosen), FEWEST_WINDOWS), MOST_WINDOWS)
         return [self.windows[place] for place in sorted(list(dict.fromkeys(ranked))[:count])]
+
+    def matching(self, query: str) -> list[Piece]:
+        """The pieces of the windows that share a content word with `query`, best first."""
+        telling = " ".join(word for word in words(query) if word not in function_words())
+        return [piece for place, _ in self._scores(telling).most_common() for piece in self.windows[place]]
 
     def stretch(self, text: str, windows: Sequence[Window], tool: str = "") -> Stretch:
         """`text`, with what exact matching finds about its words and figures."""

@@ -12,6 +12,7 @@ from support.exchanges import ask, whole_and_streamed
 from support.verifier import Source, verifier
 
 RIGHT, WRONG = "The Titanic sank in 1912.", "The Titanic sank in 1915."
+DECLINED = "The passages do not say."
 SOUND = "She was built in Belfast."
 SINKING = "She sank in 1912 after striking an iceberg in the North Atlantic."
 ASKED = f"{SHIP}\n\n{WHEN}"
@@ -84,10 +85,9 @@ def test_an_answer_to_a_tools_result_is_asked_again_with_the_same_tools(repairin
 
 @whole_and_streamed
 def test_the_model_may_say_that_the_passages_do_not_answer(repairing, backend, stream):
-    honest = "The passages do not say."
-    backend.script = mending("She had a ballroom.", honest)
+    backend.script = mending("She had a ballroom.", DECLINED)
     received = ask(repairing(action="block"), stream=stream, question=f"{SHIP}\n\nWhich rooms did she have?")
-    assert (received.text, received.blocked) == (honest, False)
+    assert (received.text, received.blocked) == (DECLINED, False)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_the_model_may_say_that_the_passages_do_not_answer(repairing, backend, s
         (f"{SOUND} {RIGHT}", True),
         ("The Titanic came from Belfast, and sank in 1912.", True),
         (RIGHT, False),
-        ("The passages do not say.", False),
+        (DECLINED, False),
     ],
 )
 def test_what_is_right_in_a_long_answer_stays(repairing, backend, second, is_kept):
@@ -145,6 +145,22 @@ def test_the_operators_passages_are_shown_only_as_far_as_expose_allows(
     received = ask(proxy, question=WHEN)
     assert received.text == second and SHIP in backend.bodies[-1]["messages"][-1]["content"]
     assert ("Belfast" in received.raw) == (expose == "full")
+
+
+@pytest.mark.parametrize(
+    ("told", "afresh", "delivered"),
+    [(WRONG, RIGHT, RIGHT), (RIGHT, DECLINED, RIGHT), (DECLINED, "It was 1915.", DECLINED)],
+)
+def test_a_searchs_passages_are_also_shown_without_the_guess(
+    repairing, backend, tmp_path, told, afresh, delivered
+):
+    def script(body):
+        messages = body["messages"]
+        return answering(told if messages[1:] else afresh if SHIP in messages[0]["content"] else WRONG)(body)
+
+    backend.script = script
+    proxy = repairing(Source(SHIP), index=indexed({SHIP: "Ships"}, tmp_path, "cpu"))
+    assert ask(proxy, question=WHEN).text == delivered
 
 
 def test_a_passage_and_an_answer_stay_text(repairing, backend):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, TypeVar, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from ...engine.draft import Draft
 from ...engine.errors import ComeAgainError
@@ -34,6 +34,7 @@ CONTEXT = (*CONTEXT_COLUMNS, "passage", "document", "wiki_bio_text")
 CATEGORIES = ("person", "location", "number", "time")
 
 Item = TypeVar("Item")
+Grading = Literal["right", "wrong", "declined"]
 
 
 class EvidenceCase(NamedTuple):
@@ -135,7 +136,7 @@ async def check(pipeline: Pipeline, case: EvidenceCase) -> Checked:
     if not case.recorded:
         draft.add_text(case.answer)
     attempt = await pipeline.checks.check(draft)
-    _require_checked(attempt)
+    require_checked(attempt)
     # An answer with nothing to check is not flagged, so it ranks lowest.
     scores = {"Score": attempt.verdict.score or 0}
     if case.recorded:
@@ -155,7 +156,8 @@ def new_words(case: EvidenceCase) -> float:
     return sum(word not in known for word in own) / max(len(own), 1)
 
 
-def _require_checked(attempt: Attempt) -> None:
+def require_checked(attempt: Attempt) -> None:
+    """Raise if a check of an answer failed, since its verdict would then measure the failure."""
     for missed in attempt.verdict.unchecked:
         if missed.stage != "score":
             raise ComeAgainError(
@@ -229,6 +231,13 @@ def _or_blank(measure: Callable[[], str]) -> str:
         return ""
 
 
+def outcome_of(question: Question, attempt: Attempt) -> Grading:
+    """Grade an answer. It declines if it says that it cannot answer, and claims nothing besides."""
+    if question.is_right(attempt.answer.text):
+        return "right"
+    return "declined" if attempt.findings.detection.reason == "refusal" else "wrong"
+
+
 class Retry(NamedTuple):
     """A question's plain answer, and its answer with repair or reprompting turned on."""
 
@@ -272,7 +281,7 @@ async def measure_repair(
                 pipeline = journal.pipeline(guard, question, model, policy)
                 if mode == "on-flag":
                     pipeline = replace(pipeline, stages=replace(pipeline.stages, reprompter=None))
-                _require_checked(attempt := await deliver(pipeline))
+                require_checked(attempt := await deliver(pipeline))
                 return attempt
 
             async def retries(some: Sequence[Question], mode: RepromptMode, title: str) -> list[Retry]:
@@ -302,15 +311,16 @@ def _balanced(questions: Sequence[Question]) -> list[Question]:
 
 
 def _deliveries(retries: Sequence[Retry]) -> str:
-    """Tabulate right, wrong and withheld answers, with and without blocking and repair."""
+    """Tabulate right, wrong, declined and withheld answers, with and without blocking and repair."""
 
     def row(name: str, repaired: bool, blocks: bool) -> list[str]:
         attempts = ((each.question, each.second if repaired else each.first) for each in retries)
         outcomes = [
-            None if blocks and attempt.verdict.flagged else question.is_right(attempt.answer.text)
+            None if blocks and attempt.verdict.flagged else outcome_of(question, attempt)
             for question, attempt in attempts
         ]
-        return [name, *(str(proportion([each is kind for each in outcomes])) for kind in (True, False, None))]
+        kinds = (*get_args(Grading), None)
+        return [name, *(str(proportion([each == kind for each in outcomes])) for kind in kinds)]
 
     ways = [
         ("Bare model", False, False),
@@ -318,7 +328,7 @@ def _deliveries(retries: Sequence[Retry]) -> str:
         ("Repair", True, False),
         ("Repair and block", True, True),
     ]
-    heading = [f"Of {len(retries)} questions", "Right, delivered", "Wrong, delivered", "Withheld"]
+    heading = [f"Of {len(retries)} questions", "Right, delivered", "Wrong, delivered", "Declined", "Withheld"]
     return markdown(heading, (row(*way) for way in ways))
 
 

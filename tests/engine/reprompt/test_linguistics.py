@@ -1,6 +1,13 @@
 import pytest
 
-from comeagain.engine.reprompt.pauses import Linguistics, Word, concreteness, formality, measure, readability
+from comeagain.engine.reprompt.pauses import (
+    Linguistics,
+    TaggedWord,
+    concreteness,
+    formality,
+    measure,
+    readability,
+)
 
 
 def test_readability_is_flesch_reading_ease():
@@ -11,11 +18,11 @@ def test_readability_is_flesch_reading_ease():
 
 def test_formality_weighs_formal_parts_of_speech_against_informal_ones():
     parts = ["article", "adjective", "noun", "preposition", "noun", "verb", "adverb", "conjunction"]
-    assert formality([Word(0, 1, part) for part in parts]) == (100 * (5 - 2) / 8 + 100) / 2
+    assert formality([TaggedWord(0, 1, part) for part in parts]) == (100 * (5 - 2) / 8 + 100) / 2
 
 
 def test_concreteness_is_the_mean_of_the_rated_words():
-    assert concreteness([Word(0, 1, "noun", rating) for rating in (5.0, None, 2.0)]) == 3.5
+    assert concreteness([TaggedWord(0, 1, "noun", rating) for rating in (5.0, None, 2.0)]) == 3.5
 
 
 def test_a_text_without_words_has_neutral_scores():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comeagain.engine.reprompt.pause_token import PAUSE
-from comeagain.engine.reprompt.pauses import DEFAULT_CUTS, Cuts, Pauser, Word, abstractness, fit_cuts
+from comeagain.engine.reprompt.pauses import DEFAULT_CUTS, Cuts, Pauser, TaggedWord, abstractness, fit_cuts
 from comeagain.models.language import Language
 
 TAG = Language({})
@@ -38,7 +38,7 @@ def test_pauses_go_where_the_placement_says(placement, expected):
 
 
 def test_abstractness_is_the_mean_of_the_scaled_scores_over_the_length():
-    chunk = [Word(0, 1, "noun", 5.0), Word(2, 3, "conjunction", 3.0)]
+    chunk = [TaggedWord(0, 1, "noun", 5.0), TaggedWord(2, 3, "conjunction", 3.0)]
     assert abstractness(chunk) == (0.75 + 0.75) / 2 / 2
 
 

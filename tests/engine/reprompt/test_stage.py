@@ -234,9 +234,10 @@ async def test_pauses_go_only_to_a_backend_that_reads_them_unless_forced(mode, m
 async def test_the_backend_is_asked_about_the_pause_token_once_and_counts_only_long_prompts(preamble, counts):
     reprompter, turns = stage(restatements=3), [turn(preamble + QUESTION, tuned=True) for _ in range(2)]
     for asked in turns:
-        ask = asking(*[attempt(0.95)] * 7)
+        ask = asking(*[attempt(0.95)] * 9)
         await reprompter.retry(asked, attempt(0.9), ask)
-        assert len(ask.questions) == 7 and all(PAUSE in question for question in ask.questions)
+        # A long prompt has two layouts too.
+        assert len(ask.questions) == 7 + 2 * counts and all(PAUSE in question for question in ask.questions)
     assert [len(asked.model.tokenized) for asked in turns] == [1 + 2 * counts, 2 * counts]
 
 

@@ -1,0 +1,46 @@
+"""Picks the passages of a conversation that bear on a question, and quotes them so that they stay text."""
+
+import json
+from collections.abc import Collection, Iterable
+
+from msgspec import structs
+
+from ..prompt import Origin, Passage, Prompt
+from .catalog import Catalog
+from .conversation import inert, messages_of
+from .corpus import Corpus
+from .windows import windows_of
+
+IN_CONVERSATION: frozenset[Origin] = frozenset({"system", "user", "tool"})
+"""The parts of a request that may be quoted to the model. A `context` is for checking only."""
+
+
+def passages_on(
+    queries: Iterable[str], prompt: Prompt, trusted: Collection[Origin], question: str
+) -> list[Passage]:
+    """For each query, the conversation's trusted passage that matches its words best, if any does.
+
+    A passage is a chunk with its label, or a paragraph outside the chunks, cut to the size of a window. The
+    user's `question` is no passage, and is left out.
+    """
+    trusted = IN_CONVERSATION.intersection(trusted)
+    catalog = Catalog(prompt, trusted)
+    pieces = [chunk.piece for chunk in catalog.chunks if chunk.is_trusted]
+    for message in messages_of(prompt, trusted):
+        if message.origin:
+            paragraphs = catalog.outside(message.text).replace(question, "").split("\n\n")
+            pieces += (structs.replace(message, text=paragraph) for paragraph in paragraphs)
+    windows = [window for piece in pieces if piece.text.strip() for window in windows_of([piece])]
+    corpus = Corpus(pieces, windows)
+    best = dict.fromkeys(piece for query in queries for piece in corpus.matching(query)[:1])
+    return [Passage(f"{each.header}\n{each.text}".strip(), each.source, each.origin) for each in best]
+
+
+def quoted(passages: Iterable[Passage]) -> str:
+    """The passages as data, one a line, with the first last so that it stands nearest to what follows."""
+    return "\n".join(as_data(passage.text) for passage in reversed(list(passages)))
+
+
+def as_data(text: str) -> str:
+    """Quote text as a JSON string without "<", so it cannot close its quotes or spell a control token."""
+    return json.dumps(inert(text.replace("<", "‹")), ensure_ascii=False)
