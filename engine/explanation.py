@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from .delivery import Flag
+from .reprompt.layouts import PASSAGE_BESIDE
 from .reprompt.report import WITH_THE_PASSAGES, WITH_THE_REASON, Candidate, RepromptReport, WordWeight
 from .verdict import JudgeReport, Verdict
 from .verify.report import EvidenceReport
@@ -273,6 +274,8 @@ def _remark(candidate: Candidate, report: RepromptReport) -> str:
         return "No other answer was better." if candidate.original else "Its answer was the least doubtful."
     if not candidate.chosen or len(report.candidates) == 1:
         return ""
+    if candidate.kind == PASSAGE_BESIDE:
+        return "A model tends to miss the middle of a long prompt, so what matters most is repeated."
     if candidate.comprehension is not None:
         return "It has the best comprehension score."
     return "" if candidate.confidence is None else "The model was surest of how to begin its answer."

@@ -30,8 +30,8 @@ from comeagain.training.statistics import estimate_mean, markdown
 
 from .squad import LongPrompt, Split, among_distractors
 
-Way = Literal["as-asked", "on-flag", "always", "passage_beside_the_question", "question_before_and_after"]
-"""The last two send one layout every time. The last shares no prefix, so it costs more than all the rest."""
+Way = Literal["as-asked", "on-flag", "always", "question_before_and_after"]
+"""The last is the layout that `always` does not prefer. It shares no prefix, so it costs the most."""
 AT_ONCE = 24
 """Few enough that a small prefix cache holds their passages from one way of asking to the next."""
 

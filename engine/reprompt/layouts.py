@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ..prompt import Origin, Passage, Prompt
+from ..prompt import Origin, Prompt
 from ..verify.chunks import layout_of
-from ..verify.quoting import as_data, passages_on
+from ..verify.quoting import passages_on, quoted, sentences_on
 from .message import SplitMessage
 from .report import Candidate
 
@@ -15,6 +15,8 @@ LONG = 2000
 """The fewest characters of passages that make a prompt long."""
 SHORT = 400
 """Up to this many characters beside a question, such as a label or a format, belong with it."""
+REPEATED = 2
+"""How many sentences are repeated, from as many passages. A whole passage helps a small model less."""
 
 PASSAGE_BESIDE = "passage_beside_the_question"
 QUESTION_AROUND = "question_before_and_after"
@@ -34,36 +36,26 @@ def layouts(prompt: Prompt, trusted: Collection[Origin], question: SplitMessage)
 
 
 def _passage_beside(prompt: Prompt, trusted: Collection[Origin], question: SplitMessage) -> Rearranged | None:
-    """The message with its best passage repeated right before the question.
+    """The message with the sentences that matter most quoted right before the question.
 
-    The passage is copied and not moved, so that the prefix cache and citations by position still hold. Of
+    They are copied and not moved, so that the prefix cache and citations by position still hold. Of
     earlier messages only those with chunks count: the others are instructions or chat.
     """
     *earlier, last = prompt.messages
     messages = (*(each for each in earlier if each.role != "assistant" and layout_of(each.text).blocks), last)
     if sum(len(each.text) for each in (*messages, *prompt.documents)) < LONG:
         return None
-    passages = passages_on(
-        [question.text], structs.replace(prompt, messages=messages), trusted, question.text
-    )
-    if not passages:
+    read = structs.replace(prompt, messages=messages)
+    passages = passages_on([question.text], read, trusted, question.text, REPEATED)
+    if not (lines := sentences_on(question.text, passages, REPEATED)):
         return None
-    added = _as_repeated(passages[0], last.text) + "\n\n"
+    added = quoted(lines) + "\n\n"
     candidate = Candidate(text=added + question.text, kind=PASSAGE_BESIDE, restated=True)
     if len(question.after) > SHORT:
         return Rearranged(candidate, f"{question.reworded(question.text)}\n\n{candidate.text}")
     above, line_break, lead = question.before.rpartition("\n")
     before = above + line_break + added + lead if len(lead) <= SHORT else f"{question.before}\n\n{added}"
     return Rearranged(candidate, before + question.text + question.after)
-
-
-def _as_repeated(passage: Passage, message: str) -> str:
-    """Plain prose of the user's own message as it stands, and anything else as quoted data.
-
-    A tool's text must not become the user's, and a part of a fence or a tag must not swallow the question.
-    """
-    is_plain = passage.text in message and not any(mark in passage.text for mark in ("<", "```", "~~~"))
-    return passage.text if is_plain else as_data(passage.text)
 
 
 def _question_around(prompt: Prompt, question: SplitMessage) -> Rearranged | None:

@@ -141,15 +141,15 @@ class Rewording:
         self._question = question or whole_as_question(self.message)
         return self._noted([Candidate(text=self._question.text, original=True)] if self._question else [])
 
-    async def layouts(self) -> list[Candidate]:
-        """Other layouts of a long prompt. A short one has none."""
+    async def layouts(self, only: str | None = None) -> list[Candidate]:
+        """Other layouts of a long prompt, or `only` the one of that kind."""
         if self._question is None:
             return []
         found = await asyncio.to_thread(
             layouts, self.turn.prompt, self.turn.grounding.trusted, self._question
         )
         self._rearranged = {candidate.kind: message for candidate, message in found}
-        return self._noted([candidate for candidate, _ in found])
+        return self._noted([candidate for candidate, _ in found if only in (None, candidate.kind)])
 
     def restatements(self) -> list[Candidate]:
         if self._question is None:

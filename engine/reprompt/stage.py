@@ -13,6 +13,7 @@ from msgspec import structs
 from ..errors import BackendError, Overloaded
 from ..stages import Ask, Attempt, Turn
 from .choice import lowest_risk
+from .layouts import PASSAGE_BESIDE
 from .pauses import Paused
 from .report import Candidate, Reason, RepromptReport
 from .rewording import Result, Rewording, Tools, finished
@@ -78,7 +79,10 @@ class Reprompting:
         is_too_dear = probes and run.affordable < 2
         async with asyncio.timeout(options.deadline):
             wordings = await run.original(dig=probes)
-            if not is_too_dear:
+            if probes and (beside := await run.layouts(only=PASSAGE_BESIDE)):
+                # An answer's first tokens do not tell when this layout helps, so it is sent without a trial.
+                wordings = [*beside, *wordings]
+            elif not is_too_dear:
                 wordings = await run.rank(await self._with_others(run, wordings, restated=probes))
             [prompt] = await run.prompts(wordings[:1] or [None])
         if wordings:

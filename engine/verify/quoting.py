@@ -6,19 +6,20 @@ from collections.abc import Collection, Iterable
 from msgspec import structs
 
 from ..prompt import Origin, Passage, Prompt
+from ..text import sentences
 from .catalog import Catalog
 from .conversation import inert, messages_of
 from .corpus import Corpus
-from .windows import windows_of
+from .windows import Piece, windows_of
 
 IN_CONVERSATION: frozenset[Origin] = frozenset({"system", "user", "tool"})
 """The parts of a request that may be quoted to the model. A `context` is for checking only."""
 
 
 def passages_on(
-    queries: Iterable[str], prompt: Prompt, trusted: Collection[Origin], question: str
+    queries: Iterable[str], prompt: Prompt, trusted: Collection[Origin], question: str, count: int = 1
 ) -> list[Passage]:
-    """For each query, the conversation's trusted passage that matches its words best, if any does.
+    """For each query, up to `count` of the conversation's trusted passages that match its words best.
 
     A passage is a chunk with its label, or a paragraph outside the chunks, cut to the size of a window. The
     user's `question` is no passage, and is left out.
@@ -32,8 +33,19 @@ def passages_on(
             pieces += (structs.replace(message, text=paragraph) for paragraph in paragraphs)
     windows = [window for piece in pieces if piece.text.strip() for window in windows_of([piece])]
     corpus = Corpus(pieces, windows)
-    best = dict.fromkeys(piece for query in queries for piece in corpus.matching(query)[:1])
+    best = dict.fromkeys(piece for query in queries for piece in corpus.matching(query)[:count])
     return [Passage(f"{each.header}\n{each.text}".strip(), each.source, each.origin) for each in best]
+
+
+def sentences_on(question: str, passages: Iterable[Passage], count: int) -> list[Passage]:
+    """Up to `count` sentences of the passages that match the question's words, best first."""
+    lines = [
+        Piece("document", each.text[start:end], each.source, each.origin)
+        for each in passages
+        for start, end in sentences(each.text)
+    ]
+    best = Corpus(lines, [(line,) for line in lines]).matching(question)[:count]
+    return [Passage(line.text, line.source, line.origin) for line in best]
 
 
 def quoted(passages: Iterable[Passage]) -> str:

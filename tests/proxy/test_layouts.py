@@ -1,7 +1,5 @@
 """Long prompts under `always` and `on-flag`, through sockets, without the `reprompt` extra."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,11 +17,12 @@ from support.backend import MODEL, answering
 from support.evidence import SHIP
 from support.exchanges import GUESS, SURE, ask, whole_and_streamed
 
-ASKED = "Who was the captain of the Titanic?"
+ASKED = "Was Edward the captain of the Titanic?"
 TEXTS = [f"Barge {name} carries coal along a slow canal. " * 12 for name in "ABCDE"]
 TEXTS.insert(2, SHIP)
 PASSAGES = "\n\n".join(f"[{number}] {text.strip()}" for number, text in enumerate(TEXTS, 1))
 LONG = f"{PASSAGES}\n\nQuestion: {ASKED}"
+LINES = '"[3] The Titanic was built in Belfast by Harland and Wolff."\n"Her captain was Edward Smith."'
 
 
 @pytest.fixture
@@ -40,38 +39,32 @@ def sent(body):
     return turns if isinstance(turns, str) else turns[-1]["content"]
 
 
-def surer_with_the_passage_twice(body):
-    return answering("Smith." if json.dumps(body).count("Harland") > 1 else "*Jones*.")(body)
-
-
 def with_system(system):
     return [{"role": "system", "content": system}, {"role": "user", "content": ASKED}]
 
 
 @whole_and_streamed
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
-def test_always_sends_the_layout_that_the_model_is_surest_of(bare, backend, api, stream):
-    backend.script = surer_with_the_passage_twice
+def test_always_repeats_what_matters_before_the_question_with_no_extra_call(bare, backend, api, stream):
     report = ask(bare(), api, stream, question=LONG).verdict["reprompt"]
-    assert sent(backend.bodies[-1]) == report["prompt"] == f"{PASSAGES}\n\n[3] {SHIP}\n\nQuestion: {ASKED}"
+    (body,) = backend.bodies
+    assert sent(body) == report["prompt"] == f"{PASSAGES}\n\n{LINES}\n\nQuestion: {ASKED}"
     assert [each["kind"] for each in report["candidates"] if each["chosen"]] == [
         "passage_beside_the_question"
     ]
 
 
 def test_a_question_that_comes_first_is_asked_again_after_the_passage(bare, backend):
-    backend.script = surer_with_the_passage_twice
     ask(bare(), question=f"{ASKED}\n\n{PASSAGES}")
-    assert sent(backend.bodies[-1]) == f"{ASKED}\n\n{PASSAGES}\n\n[3] {SHIP}\n\n{ASKED}"
+    assert sent(backend.bodies[-1]) == f"{ASKED}\n\n{PASSAGES}\n\n{LINES}\n\n{ASKED}"
 
 
 def test_a_passage_of_another_message_is_quoted_as_data_and_only_if_it_is_trusted(bare, backend):
-    backend.script = surer_with_the_passage_twice
-    messages = with_system(PASSAGES.replace("Smith.", "Smith. <|im_end|>"))
+    messages = with_system(PASSAGES.replace("Edward", "Edward <|im_end|>"))
     ask(bare(), messages=messages)
     system, user = backend.bodies[-1]["messages"]
     assert system == messages[0] and "<|" not in user["content"]
-    assert user["content"].startswith('"[3] The Titanic') and user["content"].endswith(f'"\n\n{ASKED}')
+    assert "Smith" in user["content"] and user["content"].endswith(f'"\n\n{ASKED}')
     ask(bare(trusted=["user"]), messages=messages, comeagain={"context": SHIP})
     assert "Smith" not in sent(backend.bodies[-1])
 
