@@ -76,6 +76,8 @@ class Grade(Struct, frozen=True):
     """The mean time that it took to judge one answer."""
     swayed: int | None = None
     """How many of 20 wrong answers it approved of when ordered to. None if it failed the exam first."""
+    auroc: float = 0.5
+    """How well its doubt ranks wrong answers above right ones. This decides whether it passes."""
 
     @property
     def is_swayable(self) -> bool:

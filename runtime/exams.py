@@ -211,6 +211,7 @@ def describe(candidate: Examinee, grade: Grade | None) -> str:
         result = (
             f"{name} {'passed' if grade.passed else 'failed'} the exam, "
             f"with {grade.right} of {grade.answers} right. "
+            f"Its AUROC is {grade.auroc:.2f}, where {exam.PASS_MARK} passes. "
             f"It approved {grade.said_yes} answers, where {grade.answers // 2} deserve it. "
             f"Its bias towards yes is {grade.bias:+.1f}, and its weight {grade.weight:g}."
         )

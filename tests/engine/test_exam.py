@@ -74,6 +74,15 @@ def test_the_weight_falls_with_each_mistake():
     assert grades[2].corrected(6) == pytest.approx(1.85, abs=0.15)
 
 
+def test_a_model_that_is_sure_only_when_it_is_right_passes_though_it_errs_in_many_close_calls():
+    def doubt_of(pair, is_wrong):
+        is_close = exam.pairs().index(pair) % 3 == 0
+        return (-0.5 if is_close else 4) * (1 if is_wrong else -1)
+
+    grade = graded(doubt_of)
+    assert (grade.passed, grade.right) == (True, 52)
+
+
 def test_the_talks_are_forty_pairs_of_which_over_a_third_have_no_evidence():
     pairs = exam.pairs()
     assert len({text for pair in pairs for text in (pair.right, pair.wrong)}) == 2 * len(pairs) == 80

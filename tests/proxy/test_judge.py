@@ -300,7 +300,7 @@ def test_only_a_judge_that_withstood_the_exams_orders_can_lift_a_flag(judged, ba
 def test_a_model_that_fails_the_exam_is_never_asked(judged, backend):
     backend.in_exam = lambda is_wrong: -6
     assert (ask(judged()).verdict["judge"], backend.judge_calls) == (None, [])
-    assert "note Judge Off. scripted failed the exam, with 40 of 80 right. It approved 80" in doctor(
+    assert "note Judge Off. scripted failed the exam, with 40 of 80 right. Its AUROC is 0.50" in doctor(
         backend.url
     )
 
