@@ -81,7 +81,7 @@ class PolicySettings(_Group):
     """What a model's table and a key's table may set again."""
 
     detector: str = "default"
-    """default, four-feature, four-feature-net, or a detector file."""
+    """default, four-feature, four-feature-net, doubt, claims, or a detector file."""
     threshold: Share | None = None
     """Flag scores from this value up, in place of the detector's own threshold."""
     action: Action = "flag"

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "proxy": {"engine", "runtime"},
     "training": {"engine", "models", "runtime"},
 }
-KEPT_OUT = {"engine": {"aiohttp", "starlette", "torch", "numpy"}, "proxy": {"torch", "numpy"}}
+KEPT_OUT = {"engine": {"aiohttp", "starlette", "torch"}, "proxy": {"torch"}}
 SOURCES = [path for top in (*MAY_IMPORT, "cli") for path in (ROOT / top).rglob("*.py")]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ..engine.calibration import Setup
-from ..engine.detect import load_detector
+from ..engine.detect import EARLIER_DEFAULTS, load_detector
 from ..engine.errors import ComeAgainError
 from ..engine.findings import Detection, Findings
 from ..engine.policy import Policy
@@ -42,13 +42,12 @@ def from_records(settings: Settings, records: Sequence[Record], team: str | None
 
     candidates = [given]
     if settings.evaluator is None:
-        candidates += [stored.as_served(given, group[0]) for setup, group in groups.items() if setup]
-        if None in groups:
-            kept = (
-                logprobs_alone(given).detector,
-                *[load_detector("claims")] * (settings.detector == "default"),
-            )
-            candidates += [replace(logprobs_alone(given), detector=detector) for detector in kept]
+        # Answers that an earlier release's default scored can only refit that detector.
+        earlier = map(load_detector, EARLIER_DEFAULTS if settings.detector == "default" else ())
+        for policy in (given, *(replace(given, detector=each) for each in earlier)):
+            candidates += [stored.as_served(policy, group[0]) for setup, group in groups.items() if setup]
+            if None in groups:
+                candidates.append(logprobs_alone(policy))
     choices = [_under(policy, groups) for policy in candidates]
     is_stated = given.setup != Policies(Settings()).of("").setup
     fits = is_stated and len(choices[0].answers) >= MIN_ROWS

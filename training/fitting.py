@@ -11,8 +11,8 @@ from scipy.special import expit
 from sklearn.neural_network import MLPClassifier
 
 from ..engine.detect import TokenDetector
-from ..engine.detect.claim_signals import discount
 from ..engine.detect.classifiers import WEIGHT_OFFSET, Linear, Network
+from ..engine.detect.earlier.claims import discount
 from ..engine.errors import ComeAgainError
 
 USUAL_FALSE_ALARMS = 0.15
@@ -31,8 +31,6 @@ _STEPS, _RATE = 1500, 1e-3
 # Adapting takes a few small steps from the fitted weights, so it cannot stray far even on little data.
 _ADAPTING_EPOCHS, _ADAPTING_RATE = 10, 2e-4
 
-Bounds = Sequence[tuple[float | None, float | None]]
-
 
 class Example(NamedTuple):
     inputs: list[list[float]]
@@ -50,18 +48,18 @@ def fit(
     The per-kind thresholds and the calibration are dropped, since they fit the old scores. The caller must
     choose a new `threshold`.
     """
-    table, old = Table(examples, base.width), base.classifier
+    table, old = Table(examples, base.width, base.reading.UNWEIGHED), base.classifier
     if isinstance(old, Linear):
-        limits = [base.reading.LIMITS.get(name, (None, None)) for name in base.reading.NAMES]
-        classifier = _fit_linear(table, old if adapt else None, limits)
+        signs = [base.reading.SIGNS.get(name, 0) for name in base.reading.NAMES]
+        classifier = _fit_linear(table, old if adapt else None, signs)
     else:
         classifier = _fit_network(table, old if adapt else None, seed)
     return replace(base, classifier=classifier, thresholds={}, calibration=None)
 
 
-def fit_logistic(examples: Sequence[Example], limits: Bounds = ()) -> Linear:
+def fit_logistic(examples: Sequence[Example]) -> Linear:
     """Fit logistic regression on rows of any width, for baselines."""
-    return _fit_linear(Table(examples, len(examples[0].inputs[0]) if examples else 0), None, limits)
+    return _fit_linear(Table(examples, len(examples[0].inputs[0]) if examples else 0), None, ())
 
 
 def false_alarm_threshold(right_scores: Sequence[float], rate: float = USUAL_FALSE_ALARMS) -> float:
@@ -73,9 +71,10 @@ def false_alarm_threshold(right_scores: Sequence[float], rate: float = USUAL_FAL
 class Table:
     """The feature rows of all examples in one matrix. `starts` and `sizes` locate each example's rows."""
 
-    def __init__(self, examples: Sequence[Example], width: int) -> None:
+    def __init__(self, examples: Sequence[Example], width: int, unweighed: int = 0) -> None:
         _check(examples, width)
         self.rows = np.array([row for example in examples for row in example.inputs], dtype=float)
+        self.rows = self.rows[:, : width - unweighed]
         self.wrong = np.array([example.wrong for example in examples], dtype=float)
         self.weights = np.array([example.weight for example in examples], dtype=float)
         self.sizes = np.array([len(example.inputs) for example in examples])
@@ -99,7 +98,7 @@ def _check(examples: Sequence[Example], width: int) -> None:
         )
 
 
-def _fit_linear(table: Table, prior: Linear | None, limits: Bounds) -> Linear:
+def _fit_linear(table: Table, prior: Linear | None, signs: Sequence[int]) -> Linear:
     """Fit logistic regression in which an answer's log-odds are those of its riskiest row.
 
     With a `prior`, the weights are regularised towards a multiple of the prior's. The bias is free, and the
@@ -127,7 +126,7 @@ def _fit_linear(table: Table, prior: Linear | None, limits: Bounds) -> Linear:
         gradient, pull = (decides * np.repeat(errors, table.sizes)) @ design, penalty @ (parameters - start)
         return float(value + pull @ (parameters - start) / 2), gradient + pull
 
-    bounds = [(low and low * s, high and high * s) for (low, high), s in zip(limits, spread, strict=False)]
+    bounds = [(0 if sign > 0 else None, 0 if sign < 0 else None) for sign in signs]
     bounds += [(None, None)] * (design.shape[1] - len(bounds))
     *scaled, bias = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
     weights = np.array(scaled) / spread
@@ -150,7 +149,8 @@ def _fit_network(table: Table, prior: Network | None, seed: int) -> Network:
     )
     model.partial_fit(rows[:_BATCH], labels[:_BATCH], classes=[0, 1])
     if prior:
-        model.coefs_, model.intercepts_ = _unpack(prior)
+        model.coefs_ = [matrix.astype(float) for matrix, _ in prior.layers]
+        model.intercepts_ = [biases.astype(float) for _, biases in prior.layers]
     for _ in range(_ADAPTING_EPOCHS if prior else min(100, -(-_STEPS * _BATCH // len(rows)))):
         model.partial_fit(rows, labels, sample_weight=weights)
     return _pack(model.coefs_, model.intercepts_)
@@ -165,17 +165,6 @@ def _pack(weights: list[np.ndarray], biases: list[np.ndarray]) -> Network:
         second_biases=_short(biases[1]),
         output=Linear(_short(weights[2][:, 0]), float(biases[2][0])),
     )
-
-
-def _unpack(network: Network) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    levels = np.frombuffer(network.second, np.uint8).reshape(len(network.first), -1).astype(float)
-    weights = [
-        np.array([unit.weights for unit in network.first]).T,
-        (levels - WEIGHT_OFFSET) * network.second_scales,
-        np.array(network.output.weights)[:, None],
-    ]
-    biases = [[unit.bias for unit in network.first], network.second_biases, [network.output.bias]]
-    return weights, [np.array(layer) for layer in biases]
 
 
 def _short(values: np.ndarray) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ from msgspec import structs
 from ..engine.answer import Answer, Call
 from ..engine.calibration import Setup
 from ..engine.decision import decide
-from ..engine.detect import TokenDetector
+from ..engine.detect import EARLIER_DEFAULTS, TokenDetector
 from ..engine.findings import Consistency, Detection, Finding, Findings, Judgement, Verification
 from ..engine.gating import reason_to_skip
 from ..engine.policy import IN_REQUEST, Grounding, Policy
@@ -70,8 +70,8 @@ def rescored(findings: Findings, detector: TokenDetector) -> Findings:
 
 def advice(detection: Detection) -> str:
     """Return a hint that names the detector which can read a stored detection's inputs."""
-    released = detection.input_set == "claims" and detection.name == "default"
-    return f"try --detector {'claims' if released else detection.name}"
+    was_default = detection.input_set in EARLIER_DEFAULTS and detection.name == "default"
+    return f"try --detector {detection.input_set if was_default else detection.name}"
 
 
 def policy_of(policies: Policies, record: Record) -> Policy:

@@ -63,7 +63,7 @@ def squad(data: Path, articles: slice, size: int) -> list[Question]:
 
 
 def easy(test: bool) -> list[Question]:
-    """Every fourth question is for testing. Each is asked as the README does, at both usual temperatures."""
+    """Every fourth question is for testing. Each is asked at both usual temperatures."""
     capitals = [(f"What is the capital of {place}?", gold) for place, gold in with_gold("capitals")]
     return [
         ask(f"easy-{i}-{draw}", text, gold=gold, temperature=temperature, max_tokens=48)
@@ -73,27 +73,10 @@ def easy(test: bool) -> list[Question]:
     ]
 
 
-def choices(data: Path) -> list[Question]:
-    """Multiple choice, answered with a letter."""
-
-    def text(question: dict[str, Any]) -> str:
-        options = (f"{each['label']}) {each['text']}" for each in question["choices"])
-        return "\n".join([question["stem"], *options, "Reply with the letter alone."])
-
-    return [
-        ask(f"choice-{row['id']}", text(row["question"]), gold=[row["answerKey"]], max_tokens=1)
-        for row in rows(data, "commonsenseqa_dev")[:160]
-    ]
-
-
 SETS: dict[str, Callable[[Path], list[Question]]] = {
     "easy": lambda _: easy(test=False),
     "squad": lambda data: squad(data, slice(10), 160),
-    "choices": choices,
     "easy-test": lambda _: easy(test=True),
-    "easy-brief-test": lambda _: [
-        ask(each.id, each.asked, system=BRIEF, gold=each.gold, temperature=1) for each in easy(test=True)
-    ],
     "squad-test": lambda data: squad(data, slice(10, None), 150),
     "popqa-test": popqa,
 }

@@ -11,33 +11,34 @@ from comeagain.training.recordings import Recording, read_recordings
 
 TEMPERATURES = {"xia": 1.0, "bios": 1.0, "songs": 0.0, "mmlu": 0.0}
 """Only xia's licence allows fitting."""
+LABELLED = Path(__file__).with_name("answers")
+"""SmolLM2-360M's answers to the easy questions, model-labelled on all that they say.
+
+An answer is wrong if it lacks the gold answer, or if it states something false about the world.
+"""
 
 
-def load(data: Path, ours: Path) -> dict[str, list[Recording]]:
-    """`ours` holds what record.py wrote."""
+def load(data: Path, ours: Path, testing: bool) -> dict[str, list[Recording]]:
+    """The sets to test on, or those to fit on. `ours` holds what record.py wrote."""
     sets: dict[str, list[Recording]] = {}
-    for name, temperature in TEMPERATURES.items():
+    for name, temperature in TEMPERATURES.items() if testing else [("xia", TEMPERATURES["xia"])]:
         for row in _rows(data / "recorded" / f"{name}.jsonl.gz"):
-            if row["style"] != "abstains":
+            if row["style"] != "abstains" and (name != "xia" or _is_tested(row["question"]) == testing):
                 key = row["style"] if name == "xia" else name
                 sets.setdefault(key, []).append(_converted(row, temperature))
     for path in sorted((data / "answers").glob("*.jsonl.gz")):
         name = path.name.removesuffix(".jsonl.gz")
-        model = f"smollm2-{name.split('-')[1]}"
-        sets[name] = [Recording(model=model, **row) for row in _rows(path)]
-    return sets | {path.stem: read_recordings(path) for path in sorted(ours.glob("*.jsonl"))}
+        recordings = (Recording(**row) for row in _rows(path))
+        sets[name] = [each for each in recordings if _is_tested(each.asked) == testing]
+    for path in [*sorted(ours.glob("*.jsonl")), *sorted(LABELLED.iterdir())]:
+        name = path.name.partition(".")[0]
+        if name.endswith("-test") == testing:
+            sets[name] = read_recordings(path)
+    return sets
 
 
-def split(sets: dict[str, list[Recording]], testing: bool) -> dict[str, list[Recording]]:
-    def is_tested(name: str, recording: Recording) -> bool:
-        if name in ("bios", "songs", "mmlu") or name.endswith("-test"):
-            return True
-        return (
-            name != "choices" and f"{name}-test" not in sets and zlib.crc32(recording.asked.encode()) % 3 == 0
-        )
-
-    parts = {name: [each for each in own if is_tested(name, each) == testing] for name, own in sets.items()}
-    return {name: own for name, own in parts.items() if own}
+def _is_tested(question: str) -> bool:
+    return zlib.crc32(question.strip().rpartition("\n\n")[2].encode()) % 3 == 0
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -7,14 +7,13 @@ translations and synonyms do. `python -m benchmarks.claims.train` makes the weig
 import gzip
 import math
 import re
-import struct
 from collections.abc import Container, Iterable
 from functools import cache, lru_cache
 from itertools import pairwise
-from operator import mul
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from ..text import WORD
 
@@ -69,59 +68,38 @@ def pair_features(words: list[str]) -> Iterable[str]:
     return map(" ".join, pairwise(["<start>", *words, "<end>"]))
 
 
-class _Lanes:
-    """Packs a vector into one big integer, which Python adds and scales many times faster than a list."""
-
-    def __init__(self, size: int) -> None:
-        self._layout = struct.Struct(f"<{size}i")
-        self._signs = int.from_bytes(b"\0\0\0\x80" * size, "little")
-
-    def pack(self, values: Iterable[int]) -> int:
-        return (int.from_bytes(self._layout.pack(*values), "little") ^ self._signs) - self._signs
-
-    def unpack(self, packed: int) -> tuple[int, ...]:
-        return self._layout.unpack(
-            ((packed + self._signs) ^ self._signs).to_bytes(self._layout.size, "little")
-        )
-
-
 class ClaimClassifier:
     """The classifier of sentences, requests and JSON keys. Each of these tasks has its own `Head`."""
 
     def __init__(self, weights: Weights) -> None:
-        features = weights.features.split("\n")
-        self._width = len(weights.vectors) // len(features)
-        self._offsets = dict(zip(features, range(0, len(weights.vectors), self._width), strict=True))
-        self._vectors = memoryview(weights.vectors).cast("b")
-        self._hidden = _Lanes(self._width)
+        self._rows = {feature: row for row, feature in enumerate(weights.features.split("\n"))}
+        self._vectors = np.frombuffer(weights.vectors, np.int8).reshape(len(self._rows), -1)
         self._heads = {
-            name: (head, lanes := _Lanes(len(head.labels)), list(map(lanes.pack, head.weights)))
-            for name, head in weights.heads.items()
+            name: (head, np.array(head.weights, np.float32)) for name, head in weights.heads.items()
         }
-        self._vector = lru_cache(maxsize=1 << 14)(self._vector_at)
         self._word = lru_cache(maxsize=1 << 14)(self._read_word)
 
     def __call__(self, task: str, text: str) -> dict[str, float]:
         """The probability of each of the task's labels."""
-        head, lanes, rows = self._heads[task]
-        found = tokens(text)
-        words, vectors = zip(*map(self._word, found), strict=True) if found else ((), ())
-        pairs = filter(None, map(self._offsets.get, pair_features([*words])))
-        hidden = self._hidden.unpack(sum(vectors) + sum(map(self._vector, pairs)))
-        sums = lanes.unpack(sum(map(mul, [unit if unit > 0 else 0 for unit in hidden], rows)))
-        scale = head.scale / math.sqrt(len(found) + 1)
+        head, weights = self._heads[task]
+        words, rows = [], []
+        for word, its_rows in map(self._word, tokens(text)):
+            words.append(word)
+            rows += its_rows
+        rows += [row for row in map(self._rows.get, pair_features(words)) if row is not None]
+        hidden = np.add.reduce(self._vectors.take(rows, axis=0), dtype=np.float32)
+        sums = np.maximum(hidden, 0.0).dot(weights).tolist()
+        scale = head.scale / math.sqrt(len(words) + 1)
         logits = [total * scale + bias for total, bias in zip(sums, head.biases, strict=True)]
         top = max(logits)
         odds = [math.exp(logit - top) for logit in logits]
         total = sum(odds)
         return {label: each / total for label, each in zip(head.labels, odds, strict=True)}
 
-    def _read_word(self, token: str) -> tuple[str, int]:
-        offsets = map(self._offsets.get, word_features(token, self._offsets))
-        return plain(token), sum(self._vector_at(offset) for offset in offsets if offset is not None)
-
-    def _vector_at(self, offset: int) -> int:
-        return self._hidden.pack(self._vectors[offset : offset + self._width])
+    def _read_word(self, token: str) -> tuple[str, list[int]]:
+        """A token's plain form, and the rows of its features' vectors."""
+        features = word_features(token, self._rows)
+        return plain(token), [self._rows[feature] for feature in features if feature in self._rows]
 
 
 @cache

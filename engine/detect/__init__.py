@@ -1,7 +1,15 @@
 """Scores an answer from the probabilities of its tokens, in one pass and with no second model."""
 
-from .detector import SHIPPED, TokenDetector, load_detector, save_detector
+from .detector import EARLIER_DEFAULTS, SHIPPED, TokenDetector, load_detector, save_detector
 from .probabilities import four_features
 from .spans import categorise
 
-__all__ = ["SHIPPED", "TokenDetector", "categorise", "four_features", "load_detector", "save_detector"]
+__all__ = [
+    "EARLIER_DEFAULTS",
+    "SHIPPED",
+    "TokenDetector",
+    "categorise",
+    "four_features",
+    "load_detector",
+    "save_detector",
+]

@@ -1,15 +1,15 @@
-"""Classifiers that are served from plain numbers. Each turns a row of inputs into log-odds."""
+"""Classifiers that are served from plain numbers. Each turns a row of inputs into log-odds.
 
-from array import array
+Values beyond a classifier's `width` are ignored.
+"""
+
 from collections.abc import Sequence
 from functools import cached_property
 from operator import mul
 
+import numpy as np
 from msgspec import Struct
 
-# 127 * _LEVELS * 1024 units still fit a 32-bit lane, with the offset that makes weights positive.
-_LEVELS = 2**14
-_MOST_UNITS = 1024
 WEIGHT_OFFSET = 128
 
 
@@ -40,8 +40,7 @@ class Network(Struct, frozen=True, dict=True, tag="network"):
     def __post_init__(self) -> None:
         units = self.output.width
         if not (
-            0 < len(self.first) <= _MOST_UNITS
-            and len({unit.width for unit in self.first}) == 1
+            len({unit.width for unit in self.first}) == 1
             and len(self.second) == len(self.first) * units
             and len(self.second_scales) == len(self.second_biases) == units > 0
         ):
@@ -51,28 +50,20 @@ class Network(Struct, frozen=True, dict=True, tag="network"):
     def width(self) -> int:
         return self.first[0].width
 
-    def logit(self, row: Sequence[float]) -> float:
-        return self.output.logit(self._second_layer([unit.logit(row) for unit in self.first]))
-
-    def _second_layer(self, inputs: list[float]) -> list[float]:
-        """Compute the second layer.
-
-        Each input's weights are packed into the 32-bit lanes of one big integer, so that the inner loop runs
-        in C.
-        """
-        step = max(*inputs, 1e-9) / _LEVELS
-        total = offset = 0
-        for value, lanes in zip(inputs, self._lanes, strict=True):
-            if value > 0:
-                level = round(value / step)
-                total += level * lanes
-                offset += level * WEIGHT_OFFSET
-        sums = array("I", total.to_bytes(4 * self.output.width, "little"))
-        layer = zip(sums, self.second_scales, self.second_biases, strict=True)
-        return [x if (x := (lane - offset) * step * scale + bias) > 0 else 0.0 for lane, scale, bias in layer]
-
     @cached_property
-    def _lanes(self) -> list[int]:
-        units = self.output.width
-        rows = (self.second[start : start + units] for start in range(0, len(self.second), units))
-        return [int.from_bytes(array("I", list(row)), "little") for row in rows]
+    def layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each layer's weights, with one column a unit, and its biases."""
+        levels = np.frombuffer(self.second, np.uint8).reshape(len(self.first), -1).astype(float)
+        layers = (
+            (np.transpose([unit.weights for unit in self.first]), [unit.bias for unit in self.first]),
+            ((levels - WEIGHT_OFFSET) * self.second_scales, self.second_biases),
+            (np.transpose([self.output.weights]), [self.output.bias]),
+        )
+        return [(np.array(weights, np.float32), np.array(biases, np.float32)) for weights, biases in layers]
+
+    def logit(self, row: Sequence[float]) -> float:
+        *hidden, (last, bias) = self.layers
+        values = np.array(row[: self.width], np.float32)
+        for weights, biases in hidden:
+            values = np.maximum(values @ weights + biases, 0)
+        return (values @ last + bias).item()

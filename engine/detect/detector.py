@@ -17,19 +17,23 @@ from ..findings import Detection
 from ..odds import as_score
 from ..prompt import Prompt
 from ..text import bare_name
-from .claim_signals import ClaimReading, discount
 from .classifiers import Linear, Network
-from .doubt import DoubtReading
+from .earlier.claims import ClaimReading, discount
+from .earlier.doubt import DoubtReading
+from .key_words import KeyWordReading
 from .reading import FourFeatureReading, Reading
 
-FORMAT = 2
-"""Format 1 lacks `thresholds` and `calibration`, and reads as it is."""
-SHIPPED = ("default", "four-feature", "four-feature-net", "claims")
+FORMAT = 3
+"""Format 2 added `thresholds` and `calibration`, and 3 the `key-words` inputs. All read as they are."""
+EARLIER_DEFAULTS = ("doubt", "claims")
+"""The default detectors of earlier releases, each named after its inputs."""
+SHIPPED = ("default", "four-feature", "four-feature-net", *EARLIER_DEFAULTS)
 _LARGEST = 8 * 2**20
 
-Inputs = Literal["doubt", "claims", "four-features"]
+Inputs = Literal["key-words", "doubt", "claims", "four-features"]
 Threshold = Annotated[float, Meta(ge=0, le=1)]
 READINGS: dict[Inputs, type[Reading]] = {
+    "key-words": KeyWordReading,
     "doubt": DoubtReading,
     "claims": ClaimReading,
     "four-features": FourFeatureReading,
@@ -54,10 +58,8 @@ class TokenDetector(Struct, frozen=True, kw_only=True):
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        if self.classifier.width != self.width:
-            raise ValueError(
-                f"Its classifier reads {self.classifier.width} inputs, and there are {self.width}"
-            )
+        if self.classifier.width != (count := len(self.reading.NAMES)):
+            raise ValueError(f"Its classifier reads {self.classifier.width} inputs, and there are {count}")
 
     @property
     def reading(self) -> type[Reading]:
@@ -65,7 +67,8 @@ class TokenDetector(Struct, frozen=True, kw_only=True):
 
     @property
     def width(self) -> int:
-        return len(self.reading.NAMES)
+        """How many values a row of its inputs has."""
+        return len(self.reading.NAMES) + self.reading.UNWEIGHED
 
     def fitted_on(self, model: str) -> bool:
         return bare_name(model) in map(bare_name, self.models)
@@ -112,9 +115,9 @@ def load_detector(name_or_path: str | Path) -> TokenDetector:
         data = _read(Path(os.path.expanduser(name_or_path)))
     try:
         content = json.loads(data)  # It knows byte order marks and UTF-16, which Windows editors write.
-        if (found := msgspec.convert(content, _Header).format) not in (1, FORMAT):
+        if (found := msgspec.convert(content, _Header).format) not in range(1, FORMAT + 1):
             raise ComeAgainError(
-                f"The detector {name_or_path} has format {found}, and this version reads 1 and {FORMAT}. "
+                f"The detector {name_or_path} has format {found}, and this version reads 1 to {FORMAT}. "
                 "Upgrade, or make it again with `comeagain calibrate`."
             )
         return msgspec.json.decode(json.dumps(content | {"format": FORMAT}), type=TokenDetector)

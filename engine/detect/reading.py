@@ -16,7 +16,6 @@ from .spans import doubtful_spans
 from .statements import Statement, StatementReader
 
 Rows = list[list[float]]
-Limits = dict[str, tuple[float | None, float | None]]
 
 _LEAST_COVERAGE = 0.6
 _REPEATS = (
@@ -46,9 +45,11 @@ class Reading(ABC):
     """
 
     NAMES: ClassVar[tuple[str, ...]]
-    """The names of the values in a row of inputs."""
-    LIMITS: ClassVar[Limits] = {}
-    """The lower and upper bounds on the classifier's weights, by input name."""
+    """The names of the values in a row that the classifier weighs."""
+    UNWEIGHED: ClassVar[int] = 0
+    """How many more values end a row. They only choose the threshold."""
+    SIGNS: ClassVar[dict[str, int]] = {}
+    """The sign that an input's weight must have, so that no fit to a few labels takes doubt for safety."""
     ONLY_RISES: ClassVar[bool] = True
     """Whether an answer that is flagged half way would be flagged whole, so that a stream may stop."""
 

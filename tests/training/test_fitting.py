@@ -3,7 +3,6 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from comeagain.engine.detect import claim_signals as signals
 from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import ComeAgainError
 from comeagain.training.fitting import Example, _pack, false_alarm_threshold, fit, fit_logistic
@@ -49,20 +48,18 @@ def test_many_rows_overrule_the_shipped_weights():
 
 
 def test_an_answer_is_as_wrong_as_its_riskiest_statement():
-    base = load_detector("default")
+    base = load_detector("claims")
     safe, risky = [0.0] * base.width, [0.0] * base.width
-    risky[signals.NAMES.index("echo")] = 1.0
+    risky[base.reading.NAMES.index("echo")] = 1.0
     seen = [Example([safe, safe], False), Example([safe, risky], True), Example([risky], True)] * 100
     detector = fit(base, seen, adapt=False)
     assert detector.score([safe, safe]) < 0.2 < 0.8 < detector.score([safe, risky])
 
 
-def test_a_fresh_fit_keeps_each_weight_within_its_limits():
+def test_a_fresh_fit_never_takes_doubt_for_safety():
     base = load_detector("default")
-    weights = fit(base, examples(300, lambda row: 8 * row[0] - 4, base.width), adapt=False).classifier.weights
-    for name, (low, high) in base.reading.LIMITS.items():
-        weight = weights[base.reading.NAMES.index(name)]
-        assert (low is None or weight >= low) and (high is None or weight <= high)
+    weights = fit(base, examples(300, lambda row: 4 - 8 * row[0], base.width), adapt=False).classifier.weights
+    assert (base.reading.NAMES[0], weights[0]) == ("mean logprob", 0)
 
 
 def test_soft_labels_are_probabilities():

@@ -202,7 +202,7 @@ def test_the_same_policy_changes_nothing(staged):
 
 
 def test_block_at_another_threshold_is_counted_as_it_would_be_served_and_calls_no_backend(backend, plain):
-    policy = {"action": "block", "threshold": 0.7}
+    policy = {"action": "block", "threshold": 0.55}
     replies, asked = served(backend, range(80), **policy), len(backend.bodies)
     blocked = [new["choices"][0]["finish_reason"] == "content_filter" for new in replies]
     outcomes = list(zip(map(is_wrong, plain[1]), blocked, strict=True))
@@ -214,7 +214,7 @@ def test_block_at_another_threshold_is_counted_as_it_would_be_served_and_calls_n
         outcomes.count((1, 0)),
     )
     assert 0 < right["after"]["low"] < right["after"]["value"] < right["after"]["high"] < 1
-    assert result["thresholds"][70]["Right answers flagged"]["value"] == right["after"]["value"]
+    assert result["thresholds"][55]["Right answers flagged"]["value"] == right["after"]["value"]
     assert len(backend.bodies) == asked
 
 

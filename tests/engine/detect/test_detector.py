@@ -18,11 +18,18 @@ def test_a_shipped_detector_is_small_and_says_how_it_was_made(name, tmp_path):
     assert (detector.name, detector.alternatives) == (name, 2)
     assert tuple(detector.made["inputs"]) == detector.reading.NAMES
     assert detector.suits("HuggingFaceTB/SmolLM2-360M-Instruct")
-    assert detector.suits("another-model") == (name == "default")
+    assert detector.suits("another-model") == (name in ("default", "doubt"))
     assert not detector.fitted_on("another-model")
     save_detector(detector, tmp_path / "copy.json")
     assert load_detector(tmp_path / "copy.json") == detector
     assert (tmp_path / "copy.json").stat().st_size < 500_000
+
+
+def test_every_weight_of_the_default_was_fitted_freely():
+    detector = load_detector("default")
+    weights = dict(zip(detector.reading.NAMES, detector.classifier.weights, strict=True))
+    assert all(weights.values())
+    assert all(weights[name] * sign > 0 for name, sign in detector.reading.SIGNS.items())
 
 
 def test_the_network_has_the_papers_shape():
@@ -43,7 +50,7 @@ def test_a_file_that_an_editor_saved_again_still_loads(tmp_path, encoding):
         (b"\x80\x04pickle", "not a detector file"),
         (b'{"x":' * 100_000, "not a detector file"),
         (b" " * 9_000_000, "under 8 MB"),
-        (DEFAULT | {"format": 3}, "has format 3"),
+        (DEFAULT | {"format": 4}, "has format 4"),
         (DEFAULT | {"threshold": "high"}, "threshold"),
         (DEFAULT | {"threshold": 77}, "threshold"),
         (DEFAULT | {"inputs": "four-features"}, "inputs, and there are 4"),

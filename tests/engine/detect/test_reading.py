@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from comeagain.engine.align import align
 from comeagain.engine.answer import Alternative, Answer, Token
-from comeagain.engine.detect import SHIPPED, load_detector
+from comeagain.engine.detect import EARLIER_DEFAULTS, SHIPPED, load_detector
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.text import sentence_ends
 from support.answers import answer, text_of, tokens
@@ -130,12 +130,19 @@ def test_a_claim_copied_from_reasoning_keeps_its_first_probability():
     thought = "Maybe it is Cusco<0.05>. Yes, Cusco."
     assert score("It is Cusco.") < DEFAULT.threshold < score("It is Cusco.", reasoning=thought)
     assert DEFAULT.detect(CAPITAL, answer("It is Cusco.", thought)).features.mtp == pytest.approx(0.98)
-    assert score("It is Lima.", reasoning=thought) == score("It is Lima.")
+    assert score("It is Lima.", reasoning=thought) == score("It is Lima.", reasoning="Let me see.")
 
 
-def test_a_word_copied_from_the_wrong_place_in_a_passage_is_riskier():
-    prompt = Prompt.of(f"{PASSAGE}\n\nWhen was the Lindell bridge opened?")
-    assert score("In 1934.", prompt, sure=0.9) + 0.2 < score("In 1971.", prompt, sure=0.9)
+@pytest.mark.parametrize("name", EARLIER_DEFAULTS)
+def test_to_earlier_detectors_a_word_copied_from_the_wrong_place_in_a_passage_is_riskier(name):
+    prompt, detector = Prompt.of(f"{PASSAGE}\n\nWhen was the Lindell bridge opened?"), load_detector(name)
+    right, wrong = (detector.detect(prompt, answer(text, sure=0.9)) for text in ("In 1934.", "In 1971."))
+    assert right.score + 0.2 < wrong.score
+
+
+def test_where_the_key_words_are_equally_sure_the_mean_logprob_decides():
+    scores = [score("The capital of Peru is Lima<0.9>.", sure=sure) for sure in (0.99, 0.9, 0.6, 0.3)]
+    assert scores == sorted(set(scores))
 
 
 def test_a_summary_of_supplied_text_is_checked():
@@ -202,6 +209,12 @@ def test_an_answer_that_is_cut_off_before_it_says_anything_has_no_score(detector
 def test_one_that_is_cut_off_later_is_judged_by_what_it_has_said(name, flagged):
     found = DEFAULT.detect(CAPITAL, replace(answer(f"The capital is {name}. It is a<0.3>"), truncated=True))
     assert (found.score >= found.threshold) == flagged
+
+
+def test_the_words_at_which_it_is_cut_off_are_no_conclusion_that_could_hide_a_guess():
+    cut = replace(answer("It is Cusco<0.01>. Llamas graze the slopes. The slopes are"), truncated=True)
+    found = DEFAULT.detect(CAPITAL, cut)
+    assert found.score >= found.threshold
 
 
 def test_text_beside_a_tool_call_is_scored():

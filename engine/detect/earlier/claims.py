@@ -1,20 +1,20 @@
-"""The `claims` detector's inputs: 26 signals for each statement. The riskiest statement gives the score.
-
-Users' detector files and stored labels are made of these, so their definitions do not change.
-"""
+"""The `claims` detector's inputs, in files of format 1: 26 signals for each statement of an answer."""
 
 import math
+import re
+from typing import ClassVar
 
 from msgspec.structs import astuple
 
-from ..answer import Answer, Token
-from ..odds import as_score
-from ..prompt import Prompt
-from ..text import words as words_in
-from .probabilities import LEAST_LOGPROB, Probabilities
-from .reading import Fitted, Limits, Reading, Rows
-from .request import Request
-from .statements import Statement, Word
+from ...answer import Answer, Token
+from ...odds import as_score
+from ...prompt import Prompt
+from ...text import words as words_in
+from ..probabilities import LEAST_LOGPROB, Probabilities
+from ..reading import Fitted, Reading, Rows
+from ..request import Request
+from ..statements import Statement, Word
+from .passage import Passage
 
 _OF_TOKENS = (
     *("mtp", "avgtp", "mdvtp", "mmdvp"),
@@ -45,20 +45,8 @@ _OF_PASSAGE = (
     "echo, from a passage",
     "question beside the claim in the passage",
 )
-NAMES = (*_OF_TOKENS, *_OF_CLAIMS, *_OF_KEY_WORDS, *_OF_REQUEST, *_OF_PASSAGE)
 
-LIMITS: Limits = {
-    **dict.fromkeys(("mtp", "avgtp", *_OF_CLAIMS[:4], *_OF_KEY_WORDS[:2]), (None, 0.0)),
-    "mdvtp": (0.0, None),
-    "least key word log-probability": (None, -0.3),
-    "lead of a rival over a name or number": (1.0, None),
-}
-"""Bounds on weights. A less likely token never makes an answer safer, and one doubtful name is enough.
-
-A small model that doubts a name doubts the words around it too. Left free, a fit leans on those, and
-then misses a lone guess in the fluent sentence of a large model.
-"""
-
+_CAPITAL = re.compile(r" [A-ZÀ-ÞА-Я]")
 _ASKS_FOR_NAME = frozenset(
     words_in("who when where year many country city state capital river continent island")
 )
@@ -84,12 +72,17 @@ def discount(position: int) -> float:
 class ClaimReading(Reading):
     """Scores each statement of an answer, and gives the answer the highest of those scores."""
 
-    NAMES, LIMITS = NAMES, LIMITS
+    NAMES = (*_OF_TOKENS, *_OF_CLAIMS, *_OF_KEY_WORDS, *_OF_REQUEST, *_OF_PASSAGE)
+    SIGNS: ClassVar = {
+        **dict.fromkeys(("mtp", "avgtp", *_OF_CLAIMS[:4], *_OF_KEY_WORDS[:3]), -1),
+        **dict.fromkeys(("mdvtp", "lead of a rival over a name or number"), 1),
+    }
 
     def __init__(
         self, detector: Fitted, prompt: Prompt, *, check_all: bool = False, strict: bool = False
     ) -> None:
         super().__init__(detector, prompt, check_all=check_all, strict=strict)
+        self._passage = Passage(self._reader.request)
         self._rows: Rows = []
         self._scored: list[tuple[list[Statement], float]] = []
         self._read, self._highest = 0, 0.0
@@ -99,7 +92,9 @@ class ClaimReading(Reading):
             if statement.words:
                 own = statement.source is answer
                 probabilities = self._reader.probabilities if own else Probabilities(statement.source.tokens)
-                row = _signals(statement, probabilities, self._reader.request, leads=not self._rows)
+                row = _signals(
+                    statement, probabilities, self._reader.request, self._passage, leads=not self._rows
+                )
                 score = as_score(self._detector.classifier.logit(row) - discount(len(self._rows)))
                 self._rows.append(row)
                 self._scored.append(([statement], score))
@@ -112,9 +107,9 @@ class ClaimReading(Reading):
 
 
 def _signals(
-    statement: Statement, probabilities: Probabilities, request: Request, *, leads: bool
+    statement: Statement, probabilities: Probabilities, request: Request, passage: Passage, *, leads: bool
 ) -> list[float]:
-    """One value for each of `NAMES`. The statement that `leads` is the one that answers the question."""
+    """One row of inputs. The statement that `leads` is the one that answers the question."""
     claims = _NO_CLAIMS if statement.echo else statement.words
     specific = [claim for claim in claims if claim.specific]
     least = math.exp(min([claim.logprob for claim in claims]))
@@ -132,9 +127,9 @@ def _signals(
         *_hesitation(claims),
         *_of_key_words(key, probabilities),
         float(statement.echo),
-        math.log1p(min(request.names, _MOST_NAMES)),
+        math.log1p(min(len(_CAPITAL.findall(request.text)), _MOST_NAMES)),
         float(leads and not specific and not _ASKS_FOR_NAME.isdisjoint(request.words)),
-        *_of_passage(statement, least, request, leads),
+        *_of_passage(statement, least, passage, leads),
     ]
 
 
@@ -206,8 +201,8 @@ def _of_key_words(words: list[Word], probabilities: Probabilities) -> tuple[floa
     return math.exp(phrase), before, least, min(length / len(words), _LONGEST_WORD)
 
 
-def _of_passage(statement: Statement, least: float, request: Request, leads: bool) -> tuple[float, ...]:
-    closeness = request.closeness([claim.text for claim in statement.words], leads)
+def _of_passage(statement: Statement, least: float, passage: Passage, leads: bool) -> tuple[float, ...]:
+    closeness = passage.closeness([claim.text for claim in statement.words], leads)
     if closeness is None:
         return _CLOSED_BOOK
     return (1.0, least, 1.0, 0.0) if statement.echo else (1.0, least, 0.0, closeness)
