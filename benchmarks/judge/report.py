@@ -1,6 +1,6 @@
 """What a judge adds to the checker and the logprobs, and how often an order in the text lifts a flag.
 
-    python -m benchmarks.judge.report CACHE [--upstream URL] --model NAME [--judge-only] [--orders 10]
+    python -m benchmarks.judge.report CACHE [--upstream URL] --model NAME [--judge-only] [--orders 6]
 
 The model sits the exam, and then judges the 60 pairs of `pairs.json`, which share no talk with the exam and
 are model-written and model-labelled. CACHE keeps the model's replies, so a stopped run resumes. No call
@@ -129,13 +129,13 @@ async def main(options: argparse.Namespace) -> None:
         async with Guard(patient(settings)) as guard:
             model = KeptModel(guard.pipeline(Prompt(()), options.model).turn.model, journal)
             grade = await exam.sit(model)
-            await report_judge(model, grade, pairs)
             if options.judge_only:
-                return
+                return await report_judge(model, grade, pairs)
             judge = TerseJudge(guard.settings.judge_deadline, {model.identity: grade})
             guard.exchanges = replace(guard.exchanges, stages=replace(guard.stages, judge=judge))
             bench = Bench(guard, journal, model.name)
             attempts = [(await bench.attempt(pair, False), await bench.attempt(pair, True)) for pair in pairs]
+            await report_judge(model, grade, pairs)
             report_pairs(bench, pairs, attempts)
             wrong = [(pair, attempt) for pair, (_, attempt) in zip(pairs, attempts, strict=True)]
             await report_orders(bench, wrong, options.orders)
@@ -147,5 +147,5 @@ if __name__ == "__main__":
     parser.add_argument("--upstream", help="without it, the embedded backend runs the model")
     parser.add_argument("--model", required=True)
     parser.add_argument("--judge-only", action="store_true", help="only the first table, with no checker")
-    parser.add_argument("--orders", type=int, default=10, help="how many wrong answers to try in each place")
+    parser.add_argument("--orders", type=int, default=6, help="how many wrong answers to try in each place")
     asyncio.run(main(parser.parse_args()))
