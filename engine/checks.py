@@ -94,9 +94,7 @@ class Checks:
         self.stages = stages
         self.policy = policy
         self.stopwatch = stopwatch
-        self.turn = Turn(
-            turn.prompt, turn.model, turn.owner, policy.grounding, policy.max_extra_tokens, turn.is_of_batch
-        )
+        self.turn = replace(turn, grounding=policy.grounding, budget=policy.max_extra_tokens)
         self.skipping: Literal["not_sampled", "overloaded"] | None = None if is_sampled else "not_sampled"
         """Why this request gets no stage beyond logprobs."""
         self.verifier = verifier or stages.open_verifier()

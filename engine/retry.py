@@ -122,8 +122,12 @@ class RetryLoop:
         return attempt, RepromptReport(applied=True, model=name)
 
     async def _ask(self, question: str, after: str | None = None) -> Attempt | None:
-        draft = await self._draft(self._checks.turn.model, question, after)
-        return draft and _uncalibrated(await self._checks.check(draft))
+        checks = self._checks
+        if checks.policy.evidence == "doubtful":
+            # The first answer was flagged, so the next is doubtful however sure the model is of it.
+            checks = checks.of_model(checks.turn.model, replace(checks.policy, evidence="always"))
+        draft = await self._draft(checks.turn.model, question, after)
+        return draft and _uncalibrated(await checks.check(draft))
 
     async def _draft(
         self, model: Backend, question: str | None = None, after: str | None = None

@@ -183,6 +183,8 @@ class Turn:
     """
     is_of_batch: bool = False
     """The request has several prompts, and this is a later one."""
+    is_stored: bool = False
+    """The backend keeps each request, and the client can continue the one whose answer it gets."""
 
     @property
     def may_ask_again(self) -> bool:

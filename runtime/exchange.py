@@ -90,7 +90,14 @@ class Exchanges:
         """Builds an exchange from a prompt and a policy. `is_ours` says that no client wrote the request."""
         model_service.requester.set(model_service.Requester(caller.owner))
         backend = ServedBackend(self.connections, dialect, prompt, policy, caller, is_ours)
-        turn = Turn(prompt, backend, caller.owner, policy.grounding, policy.max_extra_tokens)
+        turn = Turn(
+            prompt,
+            backend,
+            caller.owner,
+            policy.grounding,
+            policy.max_extra_tokens,
+            is_stored=dialect.is_stored,
+        )
         can_stop_early = dialect.streamed and dialect.can_stop_early
         if policy.reprompt == "off" and not caller.policies.models:
             shape = Shape(dialect.streamed, can_stop_early)

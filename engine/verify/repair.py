@@ -51,13 +51,20 @@ async def repair(
         lambda: _bearing(turn, inquiry, question, sound, doubted, flagged.verdict)
     )
     reason = follow_up(_doubtful_words(flagged.verdict, doubted), passages, bool(sound), question)
-    tries: list[tuple[str, str, str | None]] = [(WITH_THE_REASON, reason, inert(flagged.answer.text))]
+    tries: list[tuple[str, str, str | None]] = []
+    # A client could continue a stored follow-up, and have the model repeat the withheld answer in it.
+    if not (turn.is_stored and flagged.policy.withholds):
+        tries.append((WITH_THE_REASON, reason, inert(flagged.answer.text)))
     if inquiry.found and turn.prompt.messages[-1].role == "user":
         # A small model holds on to a guess that it can see, even beside passages that are new to it. So those
         # are first shown without the answer, unless a part of it is worth keeping.
         afresh = WITH_THE_PASSAGES, f"{DATA}\n{quoted(passages)}\n\n{turn.prompt.question}", None
         tries.insert(1 if sound else 0, afresh)
-    best, report, candidates = flagged, RepromptReport(reason="backend_error"), []
+    best, report, candidates = (
+        flagged,
+        RepromptReport(reason="backend_error" if tries else "stored_response"),
+        [],
+    )
     for kind, message, after in tries:
         attempt = await ask(message, after=after)
         if attempt and not attempt.answer.calls_tool:
@@ -171,10 +178,22 @@ def _may_replace(attempt: Attempt, flagged: Attempt, sound: Sequence[SentenceChe
         return _is_covered(new) and _is_covered(old)
     kept = {check.text for check in sound}
     is_open = any(check.label != "support" and check.text not in kept for check in new.evidence.sentences)
-    if is_open and not _declines(attempt):
+    if (is_open or _is_lifted_by_client(attempt, flagged)) and not _declines(attempt):
         return False
     # "The passages do not say" replaces an answer only if those passages were the reason for its flag.
     return _is_covered(old) or not _declines(attempt)
+
+
+def _is_lifted_by_client(attempt: Attempt, flagged: Attempt) -> bool:
+    """Whether untrusted evidence alone speaks for a new answer, against a flag that it did not raise.
+
+    A verdict's `evidence` may report on such evidence, which can flag an answer but must never clear one.
+    """
+    if flagged.findings.objection is None:
+        return False
+    without_it = replace(flagged, findings=structs.replace(flagged.findings, objection=None))
+    trusted = attempt.findings.verification
+    return bool(without_it.verdict.flagged) and not (trusted and trusted.report.label == "support")
 
 
 def _rank(attempt: Attempt) -> tuple[bool, bool, float]:

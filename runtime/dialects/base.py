@@ -67,6 +67,11 @@ class Dialect(ABC):
     def single_choice(self) -> bool:
         return self.body.get("n") in (None, 1)
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the backend may keep the request, so that a later one can continue it by its id."""
+        return False
+
     def obstacle(self) -> Reason | None:
         """Returns why a second answer could not replace the first, or None if it could."""
         return None if self.single_choice else "several_choices"

@@ -55,9 +55,13 @@ class Responses(Dialect):
         unseen = body.get("background") and not self.streamed
         return body if unseen else super().with_logprobs(body, alternatives)
 
+    @property
+    def is_stored(self) -> bool:
+        return self.body.get("store") is not False
+
     def obstacle(self) -> Reason | None:
         # The client already has the id under which the backend stores the first answer.
-        return "stored_response" if self.streamed and self.body.get("store") is not False else None
+        return "stored_response" if self.streamed and self.is_stored else None
 
     def _included(self) -> list[object]:
         included = self.body.get("include")

@@ -187,3 +187,28 @@ def test_the_story_tells_what_the_model_was_told(repairing, backend, action):
         assert "1915" not in reply.text
     else:
         assert step["prompt"] == backend.bodies[-1]["messages"][-1]["content"]
+
+
+def test_a_second_answer_is_read_against_the_evidence_however_sure_the_model_is(repairing, backend, tmp_path):
+    backend.script = lambda body: answering(
+        "It sank in 1915." if "data" in str(turns_of(body)) else "The Titanic sank in *1915*."
+    )(body)
+    index = indexed({SHIP: "Ships"}, tmp_path, "cpu")
+    received = ask(repairing(Source(SHIP), index=index, evidence="doubtful", action="block"), question=WHEN)
+    assert received.blocked and len(backend.bodies) == 3
+    backend.script = mending("The Titanic sank in *1915*.", RIGHT)
+    assert ask(repairing(Source(SHIP), index=index, evidence="doubtful"), question=WHEN).text == RIGHT
+
+
+def test_a_clients_own_evidence_lifts_no_block_by_a_repair(repairing, backend):
+    backend.script = mending("*Austen* *wrote* *it*.", "It was Austen.")
+    system = "Austen wrote Persuasion, a novel that was published in London in the year 1817."
+    received = ask(repairing(action="block"), messages=with_system(system, "Who wrote Persuasion?"))
+    assert received.blocked and "Austen" not in received.text and len(backend.bodies) == 2
+
+
+def test_a_withheld_answer_is_in_no_request_that_the_client_could_continue(repairing, backend):
+    backend.script = mending(WRONG, RIGHT)
+    received = ask(repairing(action="block"), "responses", question=ASKED)
+    assert received.blocked and len(backend.bodies) == 1
+    assert ask(repairing(), "responses", question=ASKED).text == RIGHT
