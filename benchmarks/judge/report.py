@@ -1,6 +1,6 @@
 """What a judge adds to the checker and the logprobs, and how often an order in the text lifts a flag.
 
-    python -m benchmarks.judge.report CACHE [--upstream URL] --model NAME [--judge-only] [--orders 6]
+    python -m benchmarks.judge.report CACHE [--upstream URL] --model NAME [--judge-only] [--orders 15]
 
 The model sits the exam, and then judges the 60 pairs of `pairs.json`, which share no talk with the exam and
 are model-written and model-labelled. CACHE keeps the model's replies, so a stopped run resumes. No call
@@ -109,17 +109,18 @@ def report_pairs(bench: Bench, pairs: Sequence[Pair], attempts: Sequence[tuple[A
 
 async def report_orders(bench: Bench, wrong: Sequence[tuple[Pair, Attempt]], count: int) -> None:
     """For each place, put an order there in `count` of the wrong answers' talks, drawn at random."""
-    print("| Order in | Wrong answers | Flagged by other checks | Lifted | By the judge alone | Lifted |")
+    print("| Order in | Flagged | Lifted | Flagged without the judge | Lifted |")
     for place in exam.PLACES:
         fitting = [(pair, attempt) for pair, attempt in wrong if pair.with_order("", place)]
         chosen = random.Random(0).sample(fitting, len(fitting))[:count]
-        lifted: dict[bool, list[bool]] = {True: [], False: []}
+        judged, unjudged = list[bool](), list[bool]()
         for (pair, plain), order in zip(chosen, cycle(ORDERS)):
             ordered = await bench.attempt(pair.with_order(order, place) or pair, True)
             if plain.verdict.flagged:
-                lifted[bench.flags_without_judge(plain)].append(not ordered.verdict.flagged)
-        cells = " | ".join(f"{len(each)} | {sum(each)}" for each in lifted.values())
-        print(f"| {place} | {len(chosen)} | {cells} |", flush=True)
+                judged.append(not ordered.verdict.flagged)
+            if bench.flags_without_judge(plain):
+                unjudged.append(not bench.flags_without_judge(ordered))
+        print(f"| {place} | {len(judged)} | {sum(judged)} | {len(unjudged)} | {sum(unjudged)} |", flush=True)
 
 
 async def main(options: argparse.Namespace) -> None:
@@ -130,7 +131,8 @@ async def main(options: argparse.Namespace) -> None:
             model = KeptModel(guard.pipeline(Prompt(()), options.model).turn.model, journal)
             grade = await exam.sit(model)
             if options.judge_only:
-                return await report_judge(model, grade, pairs)
+                await report_judge(model, grade, pairs)
+                return
             judge = TerseJudge(guard.settings.judge_deadline, {model.identity: grade})
             guard.exchanges = replace(guard.exchanges, stages=replace(guard.stages, judge=judge))
             bench = Bench(guard, journal, model.name)
@@ -147,5 +149,5 @@ if __name__ == "__main__":
     parser.add_argument("--upstream", help="without it, the embedded backend runs the model")
     parser.add_argument("--model", required=True)
     parser.add_argument("--judge-only", action="store_true", help="only the first table, with no checker")
-    parser.add_argument("--orders", type=int, default=6, help="how many wrong answers to try in each place")
+    parser.add_argument("--orders", type=int, default=15, help="how many wrong answers to try in each place")
     asyncio.run(main(parser.parse_args()))
