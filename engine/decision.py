@@ -115,7 +115,11 @@ def _spans(joint: Joint) -> list[Span]:
     detection, *later = joint.stages
     spans = detection.spans if detection else []
     for finding in later:
-        if finding and finding.score is not None:
+        if finding is None or finding.score is None:
+            continue
+        # Support that was too weak to clear the answer leaves the marks that flagged it.
+        is_outweighed = finding.settled and finding.score < joint.threshold <= (joint.before_judge or 0)
+        if not is_outweighed:
             spans = _in_order([*finding.spans, *(each for each in spans if not _covers(finding, each))])
     return spans
 

@@ -5,6 +5,7 @@ The backend has just read the conversation and written the answer, so its prefix
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -18,11 +19,15 @@ from ..stages import Ask, Attempt, Turn
 from ..verdict import Verdict
 from .conversation import inert
 from .inquiry import Inquiry
-from .quoting import IN_CONVERSATION, as_data, passages_on, quoted
+from .quoting import IN_CONVERSATION, as_data, passages_on, quoted, sentences_on
 from .report import SentenceCheck
 
 MOST_FOUND = 3
 """How many of a search's passages are quoted."""
+BEST_SENTENCES = 2
+"""How many sentences of those are tried alone first. A small model finds an answer there more often."""
+CONVINCING = 0.95
+"""The support that ends the search. Below it, most of a small model's second answers are still wrong."""
 MOST_DOUBTS = 5
 """How many doubtful statements are named."""
 
@@ -34,6 +39,14 @@ DECLINE = "If the passages do not answer the question, reply only: The passages 
 KEEP = "Give the whole answer, and keep the rest word for word. Leave out what the passages do not support."
 
 Verify = Callable[[Turn, Answer], Awaitable[Verification]]
+
+
+class _Try(NamedTuple):
+    """One way of asking again: a message in place of the user's, or `after` the first answer."""
+
+    kind: str
+    message: str
+    after: str | None = None
 
 
 async def repair(
@@ -50,16 +63,18 @@ async def repair(
     passages = await inquiry.off_loop(
         lambda: _bearing(turn, inquiry, question, sound, doubted, flagged.verdict)
     )
-    reason = follow_up(_doubtful_words(flagged.verdict, doubted), passages, bool(sound), question)
-    tries: list[tuple[str, str, str | None]] = []
+    tries = []
     # A client could continue a stored follow-up, and have the model repeat the withheld answer in it.
     if not (turn.is_stored and flagged.policy.withholds):
-        tries.append((WITH_THE_REASON, reason, inert(flagged.answer.text)))
+        reason = follow_up(_doubtful_words(flagged.verdict, doubted), passages, bool(sound), question)
+        tries.append(_Try(WITH_THE_REASON, reason, inert(flagged.answer.text)))
     if inquiry.found and turn.prompt.messages[-1].role == "user":
         # A small model holds on to a guess that it can see, even beside passages that are new to it. So those
         # are first shown without the answer, unless a part of it is worth keeping.
-        afresh = WITH_THE_PASSAGES, f"{DATA}\n{quoted(passages)}\n\n{turn.prompt.question}", None
-        tries.insert(1 if sound else 0, afresh)
+        lines = sentences_on(question, passages, BEST_SENTENCES) if question and not sound else []
+        shown = dict.fromkeys(quoted(each) for each in (lines, passages) if each)
+        afresh = [_Try(WITH_THE_PASSAGES, f"{DATA}\n{each}\n\n{turn.prompt.question}") for each in shown]
+        tries = [*tries, *afresh] if sound else [*afresh, *tries]
     best, report, candidates = (
         flagged,
         RepromptReport(reason="backend_error" if tries else "stored_response"),
@@ -74,14 +89,14 @@ async def repair(
             is_better = _may_replace(attempt, flagged, sound) and _rank(attempt) > _rank(best)
             if is_better and await _keeps(sound, attempt.answer, turn, verify):
                 for candidate in candidates:
-                    candidate.chosen = candidate.kind == kind
+                    candidate.chosen = candidate is candidates[-1]
                 # The follow-up repeats words of the first answer, which `block` withholds.
                 is_withheld = after is not None and flagged.policy.action == "block"
                 best = _cited(attempt, passages)
                 report = RepromptReport(applied=True, prompt=None if is_withheld else message)
             elif not report.applied:
                 report.reason = "no_better_answer"
-        if not (turn.may_ask_again and (best.verdict.flagged or _declines(best))):
+        if _is_convincing(best) or not turn.may_ask_again:
             break
     report.candidates = candidates
     return best, report
@@ -201,6 +216,12 @@ def _rank(attempt: Attempt) -> tuple[bool, bool, float]:
     verdict = attempt.verdict
     support = verdict.evidence.support if verdict.evidence else None
     return not verdict.flagged, not (verdict.flagged or _declines(attempt)), support or 0
+
+
+def _is_convincing(attempt: Attempt) -> bool:
+    """Whether an answer is supported so well that no other way of asking need be tried."""
+    _, answers, support = _rank(attempt)
+    return answers and support >= CONVINCING
 
 
 def _declines(attempt: Attempt) -> bool:

@@ -16,6 +16,12 @@ from .report import EvidenceReport, Label, SentenceCheck
 NAME = "evidence"
 THRESHOLD = 0.5
 """The threshold on the score, which is shifted so that the checker's own threshold falls here."""
+PRIOR = 1.0
+"""The weight of the logprobs beside the checker for one supported claim, which several claims share.
+
+Among answers that the checker passed, a logistic fit weighs the two about equally. So weak support does not
+clear a wild guess. A flagged claim gives them no weight, since a model is sure of what it miscopies.
+"""
 MARKED = 2.5
 """A span runs on over words whose log-odds are at most this far below the threshold."""
 
@@ -45,6 +51,7 @@ def verification(claims: Sequence[CheckedClaim], length: float) -> Verification:
         score=as_score(worst) if worst >= 0 else min(as_score(worst), THRESHOLD - 1e-4),
         name=NAME,
         threshold=THRESHOLD,
+        prior=0 if flagged else PRIOR / len(labelled),
         spans=[span for claim in flagged for span in _spans(claim, length)],
         settled=[(claim.place.start, claim.place.end) for claim, label in labelled if label == "support"],
         report=report,
