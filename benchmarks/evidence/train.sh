@@ -13,8 +13,10 @@ comeagain train --out "$2/english" --base MoritzLaurer/DeBERTa-v3-base-mnli-feve
     "$tables/squad.jsonl" --share 0.02 "$tables/unanswerable.jsonl" --share 0.02 "$tables/general.jsonl" --share 0.04
 
 comeagain train --out "$2/multilingual" --base MoritzLaurer/mDeBERTa-v3-base-xnli-multilingual-nli-2mil7 \
-    --steps 890 --learning-rate 0.001 --held-out $talks/dev/languages.txt --held-out $talks/dev/passages.txt \
-    $talks/train/europe.txt --share 0.2 $talks/train/asia.txt --share 0.16 \
-    $talks/train/passages.txt --share 0.1 $talks/train/world.txt --share 0.11 \
-    "$tables/ragtruth.jsonl" --share 0.1 "$tables/claims.jsonl" --share 0.07 "$tables/ragbench.jsonl" --share 0.01 \
-    "$tables/xquad.jsonl" --share 0.04 "$tables/vitaminc.jsonl" --share 0.03
+    --steps 1680 --learning-rate 0.001 --held-out $talks/dev/languages.txt --held-out $talks/dev/passages.txt \
+    $talks/train/europe.txt --share 0.16 $talks/train/asia.txt --share 0.13 \
+    $talks/train/passages.txt --share 0.09 $talks/train/world.txt --share 0.1 \
+    $talks/train/search.txt --share 0.06 $talks/train/explain.txt --share 0.035 \
+    $talks/train/shops.txt --share 0.04 $talks/train/services.txt --share 0.035 \
+    "$tables/ragtruth.jsonl" --share 0.07 "$tables/claims.jsonl" --share 0.06 "$tables/ragbench.jsonl" --share 0.005 \
+    "$tables/xquad.jsonl" --share 0.03 "$tables/vitaminc.jsonl" --share 0.03
