@@ -82,11 +82,11 @@ def read_set(name: str) -> list[tuple[ForceDecode, bool]]:
 
 def scorable(
     detector: TokenDetector, evaluator: str, name: str, work: Path
-) -> list[tuple[fitting.Example, Answer]]:
+) -> list[tuple[fitting.FitExample, Answer]]:
     labelled = read_set(name)
     answers = force_all(evaluator, [job for job, _ in labelled], work)
     return [
-        (fitting.Example(detection.inputs, wrong), answer)
+        (fitting.FitExample(detection.inputs, wrong), answer)
         for (job, wrong), answer in zip(labelled, answers, strict=True)
         if (detection := detector.detect(job.prompt, answer)).score is not None
     ]

@@ -174,7 +174,7 @@ def _fit(labels: LabelSet, answers: Sequence[LabelledFindings], adapt: bool) -> 
     """
     detector = structs.replace(labels.detector, calibration=None)
     examples = [
-        fitting.Example(each.findings.detection.inputs, each.wrong)
+        fitting.FitExample(each.findings.detection.inputs, each.wrong)
         for each in answers
         if is_readable(each.findings.detection, detector)
     ]

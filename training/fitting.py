@@ -32,7 +32,7 @@ _STEPS, _RATE = 1500, 1e-3
 _ADAPTING_EPOCHS, _ADAPTING_RATE = 10, 2e-4
 
 
-class Example(NamedTuple):
+class FitExample(NamedTuple):
     inputs: list[list[float]]
     """`Detection.inputs`: a row for each statement of the answer."""
     wrong: float
@@ -41,7 +41,7 @@ class Example(NamedTuple):
 
 
 def fit(
-    base: TokenDetector, examples: Sequence[Example], *, adapt: bool = True, seed: int = 0
+    base: TokenDetector, examples: Sequence[FitExample], *, adapt: bool = True, seed: int = 0
 ) -> TokenDetector:
     """Return `base` with a refitted classifier of the same kind, kept near the old weights if `adapt`.
 
@@ -57,7 +57,7 @@ def fit(
     return replace(base, classifier=classifier, thresholds={}, calibration=None)
 
 
-def fit_logistic(examples: Sequence[Example]) -> Linear:
+def fit_logistic(examples: Sequence[FitExample]) -> Linear:
     """Fit logistic regression on rows of any width, for baselines."""
     return _fit_linear(Table(examples, len(examples[0].inputs[0]) if examples else 0), None, ())
 
@@ -71,7 +71,7 @@ def false_alarm_threshold(right_scores: Sequence[float], rate: float = USUAL_FAL
 class Table:
     """The feature rows of all examples in one matrix. `starts` and `sizes` locate each example's rows."""
 
-    def __init__(self, examples: Sequence[Example], width: int, unweighed: int = 0) -> None:
+    def __init__(self, examples: Sequence[FitExample], width: int, unweighed: int = 0) -> None:
         _check(examples, width)
         self.rows = np.array([row for example in examples for row in example.inputs], dtype=float)
         self.rows = self.rows[:, : width - unweighed]
@@ -84,7 +84,7 @@ class Table:
             raise ComeAgainError("Cannot fit a detector: some inputs are not finite numbers.")
 
 
-def _check(examples: Sequence[Example], width: int) -> None:
+def _check(examples: Sequence[FitExample], width: int) -> None:
     if not examples:
         raise ComeAgainError("Cannot fit a detector: there are no labelled answers.")
     if any(not example.inputs or any(len(row) != width for row in example.inputs) for example in examples):

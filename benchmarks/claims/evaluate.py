@@ -13,7 +13,7 @@ from comeagain.engine.claims import is_factual
 from comeagain.engine.claims.kinds import read_sentence
 from comeagain.engine.prompt import Prompt
 
-from .examples import TRIVIA_ROWS, Example, prompts, rows, split, written, xquad
+from .examples import TRIVIA_ROWS, ClaimExample, prompts, rows, split, written, xquad
 
 HELD_OUT = Path(__file__).with_name("held_out")
 STATING = {"claim", "action"}
@@ -31,7 +31,7 @@ def is_checked(sentence: str) -> bool:
     return any(kind in STATING for _, _, kind in read_sentence(sentence))
 
 
-def sentence_rows(examples: list[Example], trained: set[str]) -> Iterator[Row]:
+def sentence_rows(examples: list[ClaimExample], trained: set[str]) -> Iterator[Row]:
     groups = {"English": {"en"}, "other languages": trained - {"en"}}
     groups["languages with no written example"] = {each.language for each in examples} - trained
     for name, languages in groups.items():

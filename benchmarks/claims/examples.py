@@ -36,7 +36,7 @@ TURNS = {
 }  # fmt: skip
 
 
-class Example(NamedTuple):
+class ClaimExample(NamedTuple):
     task: str
     labels: str
     """Any one of these is right."""
@@ -44,7 +44,7 @@ class Example(NamedTuple):
     language: str = "en"
 
 
-def written(task: str, path: Path) -> list[Example]:
+def written(task: str, path: Path) -> list[ClaimExample]:
     examples, labels = [], ""
     for line in path.read_text("utf-8").splitlines():
         if line.startswith("["):
@@ -52,19 +52,19 @@ def written(task: str, path: Path) -> list[Example]:
         elif line and not line.startswith("#"):
             language, _, texts = line.partition(" ")
             examples += [
-                Example(task, labels, text.replace("\\n", "\n"), language) for text in texts.split(" | ")
+                ClaimExample(task, labels, text.replace("\\n", "\n"), language) for text in texts.split(" | ")
             ]
     return examples
 
 
-def our_own(rng: random.Random) -> list[Example]:
+def our_own(rng: random.Random) -> list[ClaimExample]:
     """A pattern is drawn from more often the more choices it has."""
     every = [each for path in sorted(WRITTEN.glob("*.txt")) for each in written(path.stem.rstrip("s"), path)]
     topics: dict[str, list[str]] = defaultdict(list)
     for each in every:
         topics[each.language] += [each.text] * (each.labels == "topic")
 
-    def drawn(pattern: Example) -> Example:
+    def drawn(pattern: ClaimExample) -> ClaimExample:
         text = re.sub(r"\{([^{}]*/[^{}]*)\}", lambda choice: rng.choice(choice[1].split("/")), pattern.text)
         text = re.sub(r"(?<![a-z])@", lambda _: rng.choice(topics[pattern.language] or ["@"]), text)
         return pattern._replace(text=text[0].upper() + text[1:])
@@ -97,61 +97,63 @@ def prompts(data: Path, name: str, test: bool) -> list[dict[str, Any]]:
     return rows(data / f"prompts/{name}.jsonl.gz")[test::2]
 
 
-def public(data: Path, rng: random.Random) -> Iterator[Example]:
+def public(data: Path, rng: random.Random) -> Iterator[ClaimExample]:
     """Labelled by where it stands: an encyclopedia's sentences are claims, and a quiz asks for facts."""
     passages = xquad(data, test=False)
     for language, context in dict.fromkeys((row["lang"], row["context"]) for row in passages):
         found = [sentence for sentence in split(context) if 20 < len(sentence) < 300]
-        yield from (Example("sentence", "claim", each, language) for each in found[:4])
+        yield from (ClaimExample("sentence", "claim", each, language) for each in found[:4])
     for row in passages:
-        yield Example("request", "fact", row["question"], row["lang"])
+        yield ClaimExample("request", "fact", row["question"], row["lang"])
         if rng.random() < 0.2:
-            yield Example("sentence", "question", row["question"], row["lang"])
+            yield ClaimExample("sentence", "question", row["question"], row["lang"])
         if rng.random() < 0.5:
-            yield Example("sentence", "phrase claim", row["gold"][0], row["lang"])
+            yield ClaimExample("sentence", "phrase claim", row["gold"][0], row["lang"])
     for row in rng.sample(rows(data / "halueval_qa.jsonl"), 1500):
-        yield Example("request", "fact polar", edges(row["question"]))
+        yield ClaimExample("request", "fact polar", edges(row["question"]))
         if len(row["hallucinated_answer"]) > 12:
-            yield Example("sentence", "claim phrase", row["hallucinated_answer"])
+            yield ClaimExample("sentence", "claim phrase", row["hallucinated_answer"])
     for row in rng.sample(rows(data / "popqa.jsonl"), 1000):
-        yield Example("sentence", "phrase", row["answer"][-1] + rng.choice(("", ".")))
+        yield ClaimExample("sentence", "phrase", row["answer"][-1] + rng.choice(("", ".")))
         if rng.random() < 0.4:
-            yield Example("request", "fact", row["question"])
+            yield ClaimExample("request", "fact", row["question"])
     # A title can read like anything, so the frame of a reply must decide.
     for row in rows(data / "triviaqa.jsonl")[:TRIVIA_ROWS]:
         name = row["answer"] if not row["answer"].isupper() else row["answer"].title()
-        yield Example("sentence", "phrase claim", rng.choice(BARE).format(name))
+        yield ClaimExample("sentence", "phrase claim", rng.choice(BARE).format(name))
         if rng.random() < 0.3:
-            yield Example("sentence", "claim", rng.choice(FRAMES).format(name))
+            yield ClaimExample("sentence", "claim", rng.choice(FRAMES).format(name))
         if rng.random() < 0.4:
-            yield Example("request", "fact", edges(row["question"]))
+            yield ClaimExample("request", "fact", edges(row["question"]))
     for row in rows(data / "halueval_general.jsonl"):
         # Courtesy stands at an answer's ends, and speaks in the first person.
         middle = [
             each for each in split(row["chatgpt_response"])[1:-1] if each[0].isalpha() and each.endswith(".")
         ]
         if middle := [each for each in middle if not re.search(r"\b(?:I|[Ww]e|me|us|[Pp]lease)\b", each)]:
-            yield Example("sentence", "claim", rng.choice(middle))
+            yield ClaimExample("sentence", "claim", rng.choice(middle))
     for name, most in (("banking77", 500), ("mtrag", 333)):
         for row in rng.sample(prompts(data, name, test=False), most):
             if row["category"] != "conversational":
-                yield Example("request", FACTUAL, edges(row["messages"][-1]["content"]))
+                yield ClaimExample("request", FACTUAL, edges(row["messages"][-1]["content"]))
     for row in prompts(data, "arena_hard", test=False):
         if label := {"creative_writing": "free", "math": "fact polar"}.get(row["category"]):
-            yield Example("request", label, edges(row["messages"][-1]["content"]))
+            yield ClaimExample("request", label, edges(row["messages"][-1]["content"]))
 
 
-def from_templates(rng: random.Random, count: int) -> Iterator[Example]:
+def from_templates(rng: random.Random, count: int) -> Iterator[ClaimExample]:
     templates = tomllib.loads((WRITTEN / "templates.toml").read_text("utf-8"))
 
     def fill(pattern: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda slot: fill(rng.choice(templates["slots"][slot[1]])), pattern)
 
     for name, labels in (("factual", FACTUAL), ("not_factual", "free")):
-        yield from (Example("request", labels, fill(rng.choice(templates[name]))) for _ in range(count))
+        yield from (ClaimExample("request", labels, fill(rng.choice(templates[name]))) for _ in range(count))
 
 
-def mixtures(own: list[Example], public: list[Example], rng: random.Random) -> Iterator[Example]:
+def mixtures(
+    own: list[ClaimExample], public: list[ClaimExample], rng: random.Random
+) -> Iterator[ClaimExample]:
     """Variants, which teach what does not change a label: case, a greeting, another topic, a pasted text."""
     pool: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in own:
@@ -180,16 +182,16 @@ def mixtures(own: list[Example], public: list[Example], rng: random.Random) -> I
 
     for task, labels, text, language in own:
         language = language.replace("any", "en")
-        yield Example(
+        yield ClaimExample(
             task,
             labels,
             rng.choice((text.lower(), text.rstrip(".!?。！？ "), text[:1].upper() + text[1:])),
             language,
         )
         if task == "sentence" and labels in ("claim", "action"):
-            yield Example(task, labels, joined(pick(language, "sentence phrase"), text), language)
+            yield ClaimExample(task, labels, joined(pick(language, "sentence phrase"), text), language)
         elif task == "sentence" and labels not in ("yes", "no", "phrase"):
-            yield Example(
+            yield ClaimExample(
                 task, labels, joined(pick(language, "sentence courtesy", "sentence phrase"), text), language
             )
         if (
@@ -199,18 +201,20 @@ def mixtures(own: list[Example], public: list[Example], rng: random.Random) -> I
         ):
             # Without a comma the sentence is read whole, and what it does state must win.
             turn = f"{text.rstrip('.!。！')} {rng.choice(TURNS.get(language, ('',)))}"
-            yield Example(task, "claim", f"{turn} {stated[:1].lower()}{stated[1:]}", language)
+            yield ClaimExample(task, "claim", f"{turn} {stated[:1].lower()}{stated[1:]}", language)
         if (
             labels not in ("yes", "no", "phrase", "follow-up")
             and task != "field"
             and len(text) > 16 - 10 * (" " not in text)
         ):
-            yield Example(task, labels, on_another_topic(text, language), language)
+            yield ClaimExample(task, labels, on_another_topic(text, language), language)
         if task == "request" and labels != "follow-up":
-            yield Example(task, labels, f"{pick(language, 'sentence courtesy')} {text}", language)
+            yield ClaimExample(task, labels, f"{pick(language, 'sentence courtesy')} {text}", language)
             if language == "en" and labels != "polar" and len(text) > 24:
                 pasted = " ".join(rng.sample(material, rng.choice((1, 2, 5))))
                 if labels == "free" and rng.random() < 0.4:
                     talk = f"User: {rng.choice(questions)}\nAssistant: {rng.choice(material)[:80]}"
-                    yield Example(task, labels, edges(f"{text}\n\n{talk}"))
-                yield Example(task, labels, edges(rng.choice((f"{text}\n\n{pasted}", f"{pasted}\n\n{text}"))))
+                    yield ClaimExample(task, labels, edges(f"{text}\n\n{talk}"))
+                yield ClaimExample(
+                    task, labels, edges(rng.choice((f"{text}\n\n{pasted}", f"{pasted}\n\n{text}")))
+                )

@@ -25,7 +25,7 @@ from comeagain.engine.claims.network import (
     word_features,
 )
 
-from .examples import Example, from_templates, mixtures, our_own, public
+from .examples import ClaimExample, from_templates, mixtures, our_own, public
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 WIDTH = 24
@@ -52,7 +52,7 @@ def encode(texts: list[str], cache: Path) -> torch.Tensor:
     return torch.stack([known[text] for text in texts]).float()
 
 
-def vocabulary(own: list[Example], others: list[Example]) -> dict[str, str]:
+def vocabulary(own: list[ClaimExample], others: list[ClaimExample]) -> dict[str, str]:
     """Each feature with a meaning of its own, and its spelling: the encoder's words and the examples'."""
     found: dict[str, str] = {}
     for piece, _ in sorted(
@@ -109,7 +109,7 @@ class Model(nn.Module):
         return table
 
 
-def train(own: list[Example], others: list[Example], cache: Path, epochs: int = 12) -> Weights:
+def train(own: list[ClaimExample], others: list[ClaimExample], cache: Path, epochs: int = 12) -> Weights:
     rng = random.Random(0)
     torch.manual_seed(0)
     spellings = vocabulary(own, others)

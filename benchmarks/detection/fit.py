@@ -20,7 +20,7 @@ from comeagain.engine.detect import TokenDetector, save_detector
 from comeagain.engine.detect.classifiers import Linear
 from comeagain.engine.detect.key_words import GROUPS, KeyWordReading
 from comeagain.engine.prompt import Prompt
-from comeagain.training.fitting import Example, false_alarm_threshold, fit
+from comeagain.training.fitting import FitExample, false_alarm_threshold, fit
 from comeagain.training.recordings import Recording
 
 WRONG_SHARE = 0.3
@@ -44,23 +44,23 @@ UNFITTED = TokenDetector(
     name="default", threshold=0.5, inputs="key-words", classifier=Linear((0.0,) * len(NAMES), 0)
 )
 
-Sets = Mapping[str, Sequence[Example]]
+Sets = Mapping[str, Sequence[FitExample]]
 
 
-def examples_of(recordings: Sequence[Recording]) -> list[Example]:
+def examples_of(recordings: Sequence[Recording]) -> list[FitExample]:
     rows = ((each, UNFITTED.detect(each.prompt, each.answer).inputs) for each in recordings)
-    return [Example(inputs, bool(each.is_wrong)) for each, inputs in rows if inputs]
+    return [FitExample(inputs, bool(each.is_wrong)) for each, inputs in rows if inputs]
 
 
-def group_of(example: Example) -> str:
+def group_of(example: FitExample) -> str:
     return KeyWordReading.group(example.inputs[0])
 
 
-def balanced(examples: Sequence[Example]) -> Iterator[Example]:
+def balanced(examples: Sequence[FitExample]) -> Iterator[FitExample]:
     share, size = fmean(example.wrong for example in examples), min(1, MOST_WEIGHT / len(examples))
     for inputs, wrong, _ in examples:
         balance = WRONG_SHARE / share if wrong else (1 - WRONG_SHARE) / (1 - share)
-        yield Example(inputs, wrong, size * min(balance, 4))
+        yield FitExample(inputs, wrong, size * min(balance, 4))
 
 
 def score_of_guess(detector: TokenDetector, question: str, marked: str, probability: float) -> float:

@@ -53,7 +53,7 @@ class Encoded(NamedTuple):
     memories: list[Memory]
 
 
-class Network:
+class CheckerNetwork:
     """The frozen base model. The adapter is passed to each call, so training and serving share this code."""
 
     def __init__(self, base: Any) -> None:

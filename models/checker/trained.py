@@ -16,14 +16,14 @@ from ...engine.verify.reading import Risk, Stretch, Threshold
 from ...engine.verify.windows import Window
 from ..loading import load_for_inference, load_tokenizer
 from .folder import ADAPTER, Card, read_card
-from .network import Adapter, Encoded, Network
+from .network import Adapter, CheckerNetwork, Encoded
 from .tokens import Tokenizer
 
 REMEMBERED_TOKENS = 16_000
 """The size of the evidence cache. Each token takes 17 kB in bfloat16, and twice that in float32."""
 
 
-def load_base(card: Card, device: str) -> tuple[Network, Tokenizer]:
+def load_base(card: Card, device: str) -> tuple[CheckerNetwork, Tokenizer]:
     """Load the base model that `card` names, and its tokenizer."""
     options: dict[str, Any] = {"revision": card.revision} if card.revision else {}
     model = load_for_inference(
@@ -31,7 +31,7 @@ def load_base(card: Card, device: str) -> tuple[Network, Tokenizer]:
     )
     if model.config.model_type != "deberta-v2":
         raise ComeAgainError(f"A checker is built on a DeBERTa-v3 model, and {card.base} is not one.")
-    return Network(model.deberta), Tokenizer(load_tokenizer(card.base, **options))
+    return CheckerNetwork(model.deberta), Tokenizer(load_tokenizer(card.base, **options))
 
 
 def load_adapter(folder: Path) -> Adapter:
@@ -45,7 +45,7 @@ class TrainedChecker:
     """Our checker, with its adapter merged for inference."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer, adapter: Adapter, threshold: Threshold
+        self, network: CheckerNetwork, tokenizer: Tokenizer, adapter: Adapter, threshold: Threshold
     ) -> None:
         self.threshold = threshold
         self._network, self._tokenizer = network.merged(adapter), tokenizer

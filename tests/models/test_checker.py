@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from comeagain.engine.verify.reading import Hint, Stretch, Threshold
 from comeagain.engine.verify.windows import Piece
 from comeagain.models.checker import folder, int8
-from comeagain.models.checker.network import FIRST_JOINT, Network
+from comeagain.models.checker.network import FIRST_JOINT, CheckerNetwork
 from comeagain.models.checker.tokens import FEATURES, Tokenizer
 from comeagain.models.checker.trained import TrainedChecker
 from support.checkers import tiny_base
@@ -20,7 +20,7 @@ ANSWER = Stretch("It opens at ten.", (Hint(12, 15, "run 0"),))
 def base(tmp_path_factory):
     name = tiny_base(tmp_path_factory.mktemp("base"))
     model = transformers.AutoModel.from_pretrained(name).eval().requires_grad_(False)
-    return model, Network(model), Tokenizer(transformers.AutoTokenizer.from_pretrained(name))
+    return model, CheckerNetwork(model), Tokenizer(transformers.AutoTokenizer.from_pretrained(name))
 
 
 @pytest.fixture
@@ -67,8 +67,8 @@ def test_in_8_bits_a_huge_token_or_input_costs_the_others_no_precision():
 
 
 def test_a_window_is_encoded_once_for_each_owner(base, adapter, monkeypatch):
-    checker, encoded, encode = TrainedChecker(*base[1:], adapter, Threshold()), [], Network.encode
-    monkeypatch.setattr(Network, "encode", lambda *given: encoded.append(given[1]) or encode(*given))
+    checker, encoded, encode = TrainedChecker(*base[1:], adapter, Threshold()), [], CheckerNetwork.encode
+    monkeypatch.setattr(CheckerNetwork, "encode", lambda *given: encoded.append(given[1]) or encode(*given))
     for owner in ("ann", "ann", "bob"):
         checker.read(WINDOWS, "When?", ANSWER, owner)
     assert len(encoded) == 2 * len(WINDOWS)

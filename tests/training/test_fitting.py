@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 
 from comeagain.engine.detect import load_detector
 from comeagain.engine.errors import ComeAgainError
-from comeagain.training.fitting import Example, _pack, false_alarm_threshold, fit, fit_logistic
+from comeagain.training.fitting import FitExample, _pack, false_alarm_threshold, fit, fit_logistic
 from comeagain.training.statistics import auroc
 
 FOUR = load_detector("four-feature")
@@ -14,7 +14,7 @@ FOUR = load_detector("four-feature")
 def examples(count, truth, width=4, seed=0):
     chance = np.random.default_rng(seed)
     rows = chance.random((count, width))
-    return [Example([row.tolist()], chance.random() < expit(truth(row))) for row in rows]
+    return [FitExample([row.tolist()], chance.random() < expit(truth(row))) for row in rows]
 
 
 def skill(detector, unseen):
@@ -51,7 +51,7 @@ def test_an_answer_is_as_wrong_as_its_riskiest_statement():
     base = load_detector("claims")
     safe, risky = [0.0] * base.width, [0.0] * base.width
     risky[base.reading.NAMES.index("echo")] = 1.0
-    seen = [Example([safe, safe], False), Example([safe, risky], True), Example([risky], True)] * 100
+    seen = [FitExample([safe, safe], False), FitExample([safe, risky], True), FitExample([risky], True)] * 100
     detector = fit(base, seen, adapt=False)
     assert detector.score([safe, safe]) < 0.2 < 0.8 < detector.score([safe, risky])
 
@@ -63,7 +63,7 @@ def test_a_fresh_fit_never_takes_doubt_for_safety():
 
 
 def test_soft_labels_are_probabilities():
-    detector = fit(FOUR, [Example([[0.5] * 4], 0.2), Example([[0.5] * 4], 0.4)], adapt=False)
+    detector = fit(FOUR, [FitExample([[0.5] * 4], 0.2), FitExample([[0.5] * 4], 0.4)], adapt=False)
     assert detector.score([[0.5] * 4]) == pytest.approx(0.3, abs=1e-3)
 
 
@@ -92,9 +92,9 @@ def test_the_packed_network_agrees_with_plain_matrices():
     ("seen", "message"),
     [
         ([], "no labelled answers"),
-        ([Example([[0.5] * 4], True)] * 3, "all 3 answers are wrong"),
-        ([Example([[0.5] * 7], True), Example([[0.5] * 7], False)], "another kind"),
-        ([Example([[np.nan] * 4], True), Example([[0.5] * 4], False)], "not finite"),
+        ([FitExample([[0.5] * 4], True)] * 3, "all 3 answers are wrong"),
+        ([FitExample([[0.5] * 7], True), FitExample([[0.5] * 7], False)], "another kind"),
+        ([FitExample([[np.nan] * 4], True), FitExample([[0.5] * 4], False)], "not finite"),
     ],
 )
 def test_unusable_examples_are_refused(seen, message):

@@ -16,7 +16,7 @@ WRONG = UNSUPPORTED | CONTRADICTED
 UNKNOWN = RIGHT | WRONG
 
 
-class Label(NamedTuple):
+class SpanLabel(NamedTuple):
     """A label on a character span of an answer."""
 
     start: int
@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
     """An answer with its span labels."""
 
     text: str
-    labels: Sequence[Label]
+    labels: Sequence[SpanLabel]
     """Where two labels overlap, the later one applies."""
     tool: str = ""
     """If the text is a call's arguments, the name of the tool."""

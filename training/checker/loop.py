@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...models.checker.network import Adapter, Network, is_low_rank
+from ...models.checker.network import Adapter, CheckerNetwork, is_low_rank
 from ...models.checker.tokens import Tokenizer
 from .examples import ExampleSource
 from .loss import loss_of
@@ -42,7 +42,7 @@ class Trainer:
     """Trains an adapter. Each thread takes whole examples, which on a few cores beats sharing each one."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer, start: Adapter, plan: TrainingPlan, state: Path
+        self, network: CheckerNetwork, tokenizer: Tokenizer, start: Adapter, plan: TrainingPlan, state: Path
     ) -> None:
         """`state` is the file that progress is saved to."""
         self._network, self._tokenizer, self._plan, self._state = network, tokenizer, plan, state

@@ -13,9 +13,9 @@ from ...engine.verify.conversation import pieces_of, question_of
 from ...engine.verify.corpus import Corpus
 from ...engine.verify.reading import CLASSES
 from ...engine.verify.stretches import StretchBounds, parts_of
-from ...models.checker.network import Adapter, Network
+from ...models.checker.network import Adapter, CheckerNetwork
 from ...models.checker.tokens import Tokenizer
-from .examples import RIGHT, UNKNOWN, WRONG, Example, Label, Labelled
+from .examples import RIGHT, UNKNOWN, WRONG, Example, Labelled, SpanLabel
 
 STREAMED = 0.15
 """The share of examples whose answers are cut short at a sentence end, as when a stream is checked."""
@@ -30,7 +30,7 @@ _IS_WRONG = torch.tensor([name in WRONG for name in CLASSES])
 
 
 def loss_of(
-    example: Example, network: Network, tokenizer: Tokenizer, adapter: Adapter, rng: random.Random
+    example: Example, network: CheckerNetwork, tokenizer: Tokenizer, adapter: Adapter, rng: random.Random
 ) -> Tensor:
     """Return one example's loss. The input is built as in serving, with the same windows, parts and hints."""
     corpus, question = Corpus(pieces_of(example.prompt, TRUSTED)), question_of(example.prompt)
@@ -66,7 +66,7 @@ def _parts(answer: Labelled, is_streamed: bool, rng: random.Random) -> list[Stre
     return [part]
 
 
-def _terms(logits: Tensor, ranges: Tensor, labels: Sequence[Label]) -> Iterator[Tensor]:
+def _terms(logits: Tensor, ranges: Tensor, labels: Sequence[SpanLabel]) -> Iterator[Tensor]:
     """Yield the loss terms: per token, each wrong span's riskiest token, and the worst false alarm."""
     starts, ends = ranges.T
     places = [(starts < ends) & (starts < label.end) & (label.start < ends) for label in labels]

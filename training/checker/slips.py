@@ -7,7 +7,7 @@ import random
 import re
 
 from ...engine.verify.figures import figures
-from .examples import CONTRADICTED, SUPPORTED, Label, Labelled
+from .examples import CONTRADICTED, SUPPORTED, Labelled, SpanLabel
 
 _SWAPS = {"million": "billion", "billion": "million", "thousand": "million", "am": "pm", "pm": "am"}
 _SWAPPABLE = re.compile(rf"(?<![a-z])(?:{'|'.join(_SWAPS)})\b")
@@ -38,7 +38,7 @@ def with_slip(answer: Labelled, rng: random.Random) -> Labelled | None:
         for label in answer.labels
         if not (start < label.start < end or start < label.end < end)
     ]
-    slip = Label(start, end + growth, CONTRADICTED)
+    slip = SpanLabel(start, end + growth, CONTRADICTED)
     return answer._replace(text=text[:start] + slipped + text[end:], labels=[*labels, slip])
 
 

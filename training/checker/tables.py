@@ -13,7 +13,7 @@ from ...engine.prompt import Message, Prompt
 from ...engine.record import from_row, is_exported
 from ...runtime.dialects.messages import objects, read_message
 from ...runtime.tables import Row, read_records
-from .examples import RIGHT, UNKNOWN, WRONG, Example, Label, Labelled
+from .examples import RIGHT, UNKNOWN, WRONG, Example, Labelled, SpanLabel
 
 ANSWERS_A_DRAW = 2
 
@@ -78,16 +78,16 @@ def _from_row(row: Row) -> tuple[Prompt, Labelled]:
     # Span offsets refer to the answer as written, so its white space is not stripped.
     answer = row.text(*names) and str(row.get(*names)).encode(errors="replace").decode()
     if spans := _spans(row, answer):
-        return prompt, Labelled(answer, [Label(0, len(answer), RIGHT), *spans])
+        return prompt, Labelled(answer, [SpanLabel(0, len(answer), RIGHT), *spans])
     return prompt, _whole(answer, row.flag("wrong", "hallucinated"))
 
 
 def _whole(answer: str, is_wrong: bool) -> Labelled:
-    """Label a whole answer as right, or as wrong at an unknown place."""
-    return Labelled(answer, [Label(0, len(answer), WRONG if is_wrong else RIGHT, somewhere=is_wrong)])
+    """SpanLabel a whole answer as right, or as wrong at an unknown place."""
+    return Labelled(answer, [SpanLabel(0, len(answer), WRONG if is_wrong else RIGHT, somewhere=is_wrong)])
 
 
-def _spans(row: Row, answer: str) -> list[Label]:
+def _spans(row: Row, answer: str) -> list[SpanLabel]:
     try:
         given = msgspec.convert(_nested(row, "spans") or [], list[tuple[int, int] | _Span])
     except msgspec.ValidationError as error:
@@ -102,7 +102,7 @@ def _spans(row: Row, answer: str) -> list[Label]:
             raise row.error(
                 f"a span's label is {span.label[:40]!r}. Use one of: {', '.join(sorted(UNKNOWN))}."
             )
-        labels.append(Label(span.start, span.end, classes, span.somewhere))
+        labels.append(SpanLabel(span.start, span.end, classes, span.somewhere))
     return labels
 
 

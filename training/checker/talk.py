@@ -23,8 +23,8 @@ from .examples import (
     UNKNOWN,
     UNSUPPORTED,
     Example,
-    Label,
     Labelled,
+    SpanLabel,
 )
 from .slips import with_slip
 
@@ -83,7 +83,7 @@ class Talk:
             if match[0] in "⟦⟪":
                 opened = len(text)
             elif match[0] in "⟧⟫":
-                marks.append(Label(opened, len(text), NO_CLAIM if match[0] == "⟧" else OUTSIDE))
+                marks.append(SpanLabel(opened, len(text), NO_CLAIM if match[0] == "⟧" else OUTSIDE))
             else:
                 name, options = _name(match), match[2].split("¦")
                 words = options[said[name]]
@@ -91,15 +91,15 @@ class Talk:
                     start = len(text) + len(words) - len(words.lstrip())
                     is_right = words == options[picks[name]] and (name[0] in "!+" or name in self._given)
                     classes = SUPPORTED if is_right else self._fault(name, picks)
-                    slots.append(Label(start, start + len(words.strip()), classes))
+                    slots.append(SpanLabel(start, start + len(words.strip()), classes))
                 text += words
         text += self.answer[position:]
         claims = [
-            Label(start, end, SUPPORTED)
+            SpanLabel(start, end, SUPPORTED)
             for start, end in sentences(text)
             if any(start < slot.end and slot.start < end for slot in slots)
         ]
-        return Labelled(text, [Label(0, len(text), RIGHT), *claims, *marks, *slots], self.tool)
+        return Labelled(text, [SpanLabel(0, len(text), RIGHT), *claims, *marks, *slots], self.tool)
 
     def mistaken(self, picks: Picks, count: int, rng: random.Random) -> Labelled | None:
         """Return the answer with up to `count` wrong slots, or None if no slot can be wrong under `picks`."""
@@ -137,7 +137,7 @@ class Talk:
         bare = replace(self, parts=[part for part in self.parts if part[0] in ("system", "user")][:2])
         answer = bare.labelled(picks, picks)
         known = [label for label in answer.labels if label.classes in (NO_CLAIM, UNSUPPORTED)]
-        labels = [Label(0, len(answer.text), UNKNOWN), *known]
+        labels = [SpanLabel(0, len(answer.text), UNKNOWN), *known]
         return Example(bare.prompt(picks), [answer._replace(labels=labels)])
 
 

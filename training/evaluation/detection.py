@@ -22,7 +22,7 @@ from ...runtime.guard import Guard
 from ...runtime.settings import Settings
 from .. import statistics
 from ..datasets import Answering, Case
-from ..fitting import Example, false_alarm_threshold, fit_logistic
+from ..fitting import FitExample, false_alarm_threshold, fit_logistic
 from ..recordings import Recording
 from ..statistics import Estimate
 
@@ -83,9 +83,9 @@ BASELINES: dict[str, Inputs] = {
 
 def score_baseline(inputs: Inputs, answers: Sequence[Graded], fit_on: Sequence[Graded]) -> MethodScores:
     """Score answers by logistic regression on `inputs`, fitted on `fit_on` or else cross-validated."""
-    examples = [Example([inputs(graded.answer)], graded.wrong) for graded in answers]
+    examples = [FitExample([inputs(graded.answer)], graded.wrong) for graded in answers]
     if fit_on:
-        seen = [Example([inputs(graded.answer)], graded.wrong) for graded in fit_on]
+        seen = [FitExample([inputs(graded.answer)], graded.wrong) for graded in fit_on]
         scores = _predict(seen, [*examples, *seen])
         return MethodScores(
             scores[: len(examples)], [_threshold(seen, scores[len(examples) :])] * len(examples)
@@ -111,12 +111,12 @@ def _folds(answers: Sequence[Graded]) -> list[int]:
     return [fold_of[graded.prompt.question] for graded in answers]
 
 
-def _predict(seen: Sequence[Example], unseen: Sequence[Example]) -> list[float]:
+def _predict(seen: Sequence[FitExample], unseen: Sequence[FitExample]) -> list[float]:
     classifier = fit_logistic(seen)
     return [as_score(classifier.logit(example.inputs[0])) for example in unseen]
 
 
-def _threshold(examples: Sequence[Example], scores: Sequence[float]) -> float:
+def _threshold(examples: Sequence[FitExample], scores: Sequence[float]) -> float:
     right = [score for example, score in zip(examples, scores, strict=True) if not example.wrong]
     return false_alarm_threshold(right)
 

@@ -14,7 +14,7 @@ from ..probabilities import LEAST_LOGPROB, Probabilities
 from ..reading import Fitted, Reading, Rows
 from ..request import Request
 from ..statements import Statement, Word
-from .passage import Passage
+from .passage import SourceText
 
 _OF_TOKENS = (
     *("mtp", "avgtp", "mdvtp", "mmdvp"),
@@ -82,7 +82,7 @@ class ClaimReading(Reading):
         self, detector: Fitted, prompt: Prompt, *, check_all: bool = False, strict: bool = False
     ) -> None:
         super().__init__(detector, prompt, check_all=check_all, strict=strict)
-        self._passage = Passage(self._reader.request)
+        self._passage = SourceText(self._reader.request)
         self._rows: Rows = []
         self._scored: list[tuple[list[Statement], float]] = []
         self._read, self._highest = 0, 0.0
@@ -107,7 +107,7 @@ class ClaimReading(Reading):
 
 
 def _signals(
-    statement: Statement, probabilities: Probabilities, request: Request, passage: Passage, *, leads: bool
+    statement: Statement, probabilities: Probabilities, request: Request, passage: SourceText, *, leads: bool
 ) -> list[float]:
     """One row of inputs. The statement that `leads` is the one that answers the question."""
     claims = _NO_CLAIMS if statement.echo else statement.words
@@ -201,7 +201,7 @@ def _of_key_words(words: list[Word], probabilities: Probabilities) -> tuple[floa
     return math.exp(phrase), before, least, min(length / len(words), _LONGEST_WORD)
 
 
-def _of_passage(statement: Statement, least: float, passage: Passage, leads: bool) -> tuple[float, ...]:
+def _of_passage(statement: Statement, least: float, passage: SourceText, leads: bool) -> tuple[float, ...]:
     closeness = passage.closeness([claim.text for claim in statement.words], leads)
     if closeness is None:
         return _CLOSED_BOOK

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...answer import Answer
 from ..key_words import MOST_SURPRISAL, KeyWordReading, KeyWords, Kind, log_doubt
-from .passage import Passage
+from .passage import SourceText
 
 _DOUBTS = (
     *("mtp", "avgtp", "mdvtp", "mmdvp"),
@@ -61,7 +61,7 @@ class DoubtReading(KeyWordReading):
         reader, lead = self._reader, self._statements[-1 if kind == "steps" else 0]
         four = reader.features(answer, end)
         later = reader.probabilities.best[1 : answer.token_range(0, end)[1] if end else None]
-        closeness = Passage(reader.request).closeness([word.text for word in lead.words], leads=True)
+        closeness = SourceText(reader.request).closeness([word.text for word in lead.words], leads=True)
         values = {
             "mtp": log_doubt(math.log(four.mtp) if four.mtp else -math.inf),
             "mdvtp": four.mdvtp,

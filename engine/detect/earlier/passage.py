@@ -11,7 +11,7 @@ _MOST_ANCHORS = 12
 _NEAR = 65
 
 
-class Passage:
+class SourceText:
     """The tool results and long messages of a request."""
 
     def __init__(self, request: Request) -> None:
