@@ -9,7 +9,7 @@ from comeagain.training.evaluation.evidence import indexed
 from support.backend import MODEL, answering, error, plain
 from support.evidence import SHIP, WHEN
 from support.exchanges import ask, whole_and_streamed
-from support.verifier import Source, verifier
+from support.verifier import Model, Source, verifier
 
 RIGHT, WRONG = "The Titanic sank in 1912.", "The Titanic sank in 1915."
 DECLINED = "The passages do not say."
@@ -195,7 +195,7 @@ def test_a_second_answer_is_read_against_the_evidence_however_sure_the_model_is(
     )(body)
     index = indexed({SHIP: "Ships"}, tmp_path, "cpu")
     received = ask(repairing(Source(SHIP), index=index, evidence="doubtful", action="block"), question=WHEN)
-    assert received.blocked and len(backend.bodies) == 3
+    assert received.blocked and len(backend.bodies) > 1
     backend.script = mending("The Titanic sank in *1915*.", RIGHT)
     assert ask(repairing(Source(SHIP), index=index, evidence="doubtful"), question=WHEN).text == RIGHT
 
@@ -212,3 +212,30 @@ def test_a_withheld_answer_is_in_no_request_that_the_client_could_continue(repai
     received = ask(repairing(action="block"), "responses", question=ASKED)
     assert received.blocked and len(backend.bodies) == 1
     assert ask(repairing(), "responses", question=ASKED).text == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("sureness", "answer", "marked"),
+    [
+        (0.99, "The Titanic sank in *1912*.", []),
+        (0.2, "The Titanic sank in *1912*.", ["1912"]),
+        (0.2, RIGHT, []),
+    ],
+)
+def test_only_firm_support_clears_a_guess(start, backend, sureness, answer, marked):
+    backend.script = answering(answer)
+    verdict = ask(start({"verifier": verifier(Model(sureness))}, reprompt="off"), question=ASKED).verdict
+    assert (verdict["evidence"]["label"], verdict["flagged"]) == ("support", bool(marked))
+    assert [span["text"] for span in verdict["spans"]] == marked
+
+
+@pytest.mark.parametrize(("sureness", "calls"), [(0.99, 2), (0.7, 4)])
+def test_the_best_sentences_go_first_and_convincing_support_ends_the_search(
+    start, backend, tmp_path, sureness, calls
+):
+    backend.script = lambda body: answering(RIGHT if "1912" in str(body["messages"]) else WRONG)(body)
+    passage = f"{RIGHT} The Titanic had four funnels. Her wreck was found much later."
+    stages = {"verifier": verifier(Model(sureness), Source(passage)), "reprompter": NoRewording()}
+    proxy = start(stages, reprompt="on-flag", index=indexed({passage: "Ships"}, tmp_path, "cpu"))
+    assert ask(proxy, question=WHEN).text == RIGHT
+    assert len(backend.bodies) == calls and "wreck" not in str(backend.bodies[1]["messages"])

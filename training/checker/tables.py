@@ -83,7 +83,7 @@ def _from_row(row: Row) -> tuple[Prompt, Labelled]:
 
 
 def _whole(answer: str, is_wrong: bool) -> Labelled:
-    """SpanLabel a whole answer as right, or as wrong at an unknown place."""
+    """Label a whole answer as right, or as wrong at an unknown place."""
     return Labelled(answer, [SpanLabel(0, len(answer), WRONG if is_wrong else RIGHT, somewhere=is_wrong)])
 
 
