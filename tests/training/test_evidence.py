@@ -73,8 +73,8 @@ def test_eval_measures_repair_and_never_asks_twice(tmp_path, reader):
         table = run("eval", "evidence", "--questions", questions, "--upstream", reader.url, "--out", tmp_path)
     right = {row[0]: row[1][:5] for row in table[2:6]}
     assert right == {"Bare model": "0.000", "Block": "0.000", "Repair": "1.000", "Repair and block": "1.000"}
-    # The question, alone and then with the passage.
-    assert len(reader.bodies) == 2
+    # The question alone, with the passage's best sentences, and with the whole passage.
+    assert len(reader.bodies) == 3
 
 
 def test_eval_reads_the_layouts_of_the_public_sets(tmp_path):
