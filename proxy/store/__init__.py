@@ -40,7 +40,9 @@ def open_store(settings: Settings, on_error: Callable[[Operation], None] = lambd
 def _spool_folder(database: Database, location: str) -> Path | None:
     """Returns the folder in which the workers of one store and machine keep their unwritten records."""
     if isinstance(database, SqliteDatabase):
-        return None if database.description == IN_MEMORY else Path(f"{database.description}-spool").absolute()
+        # The leading dot keeps the folder out of `verdicts.db*`, the pattern for copying SQLite's files.
+        file = Path(database.description).absolute()
+        return None if database.description == IN_MEMORY else file.with_name(f".{file.name}-spool")
     # The folder must stay the same when the password is changed.
     name = hashlib.sha256(os.fsencode(_PASSWORD.sub("", location))).hexdigest()[:16]
     return Path(os.path.expanduser(_state_folder() / "spool" / name))

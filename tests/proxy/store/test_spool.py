@@ -130,7 +130,7 @@ async def test_the_spool_holds_only_what_is_not_written(started, location, tmp_p
 
 
 async def test_records_are_stored_though_the_spool_cannot_be_used(started, tmp_path, caplog):
-    (tmp_path / "store.db-spool").touch()
+    (tmp_path / ".store.db-spool").touch()
     store = await started(tmp_path / "store.db", (errors := []).append)
     store.add(record("a"))
     assert (await store.label("ann", "a", Label(True))).answer == SECRET
