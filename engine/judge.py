@@ -23,8 +23,9 @@ from .odds import as_score, logit
 from .policy import Grounding
 from .prompt import TRUSTED, Message, Origin, Passage, Prompt, ToolCall
 from .stages import Model, Turn
+from .text import encodable
 from .verdict import JudgeReport, Span
-from .verify.conversation import encodable, inert, piece_of, question_of
+from .verify.conversation import inert, piece_of, question_of
 from .verify.corpus import Corpus
 
 QUESTION = (

@@ -1,7 +1,9 @@
 """Words, sentences, stems and languages, by means that are cheap enough for every request."""
 
+import json
 import re
-from collections.abc import Collection, Iterable
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -62,6 +64,34 @@ def stripped(text: str, start: int, end: int) -> Range:
     part = text[start:end]
     first = start + len(part) - len(part.lstrip())
     return first, first + len(part.strip())
+
+
+def masked(text: str, ranges: Sequence[Range], filler: str, start: int = 0, end: int | None = None) -> str:
+    """`text[start:end]`, with `filler` in place of each character in `ranges`, which are in order."""
+    end = len(text) if end is None else end
+    kept, position = [], start
+    for place in range(bisect_right(ranges, start, key=lambda each: each[1]), len(ranges)):
+        first, last = max(ranges[place][0], start), min(ranges[place][1], end)
+        if first >= end:
+            break
+        kept += (text[position:first], filler * (last - first))
+        position = last
+    return "".join([*kept, text[position:end]])
+
+
+def encodable(text: str) -> str:
+    """`text` with "?" for each lone surrogate, which JSON can carry but UTF-8 cannot. Offsets are kept."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def unescaped(string: str) -> str:
+    """The value of a JSON string, from what stands between its quotes. An invalid one is returned as is."""
+    if "\\" not in string:
+        return string
+    try:
+        return encodable(json.loads(f'"{string}"', strict=False))
+    except ValueError:
+        return string
 
 
 def words(text: str) -> list[str]:

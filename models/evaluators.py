@@ -15,6 +15,7 @@ from ..engine.answer import Alternative, Answer, Token
 from ..engine.errors import ComeAgainError
 from ..engine.evaluator import ForceDecode
 from ..engine.prompt import Prompt
+from ..engine.text import encodable
 from .loading import load_for_inference, load_pretrained, load_tokenizer
 
 MAX_WINDOW = 4096
@@ -82,7 +83,7 @@ class EvaluatorModel(ABC):
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         # A lone surrogate, which JSON can carry, becomes one "?", so that offsets hold.
-        return self.tokenizer(text.encode(errors="replace").decode(), verbose=False, **options)
+        return self.tokenizer(encodable(text), verbose=False, **options)
 
     def _prompt_ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
         text = _without_middle(text, self.window * LONGEST_USUAL_TOKEN)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..engine.errors import is_installed
 from ..engine.reprompt.pauses import PartOfSpeech, TaggedWord
-from ..engine.text import WORD, function_words
+from ..engine.text import WORD, encodable, function_words
 
 PIPELINE = "en_core_web_sm"
 LONGEST_TAGGED = 20_000
@@ -91,7 +91,7 @@ class Language:
         if self._pipeline is None or len(text) > LONGEST_TAGGED:
             return
         # spaCy refuses lone surrogates. Each becomes one "?", so offsets hold.
-        for token in self._pipeline(text.encode(errors="replace").decode()):
+        for token in self._pipeline(encodable(text)):
             yield token.idx, (_part_of(token), token.lemma_.lower())
 
     def _rate(self, spelling: str, lemma: str) -> float | None:

@@ -8,6 +8,7 @@ import msgspec
 
 from ..engine.errors import require_extra
 from ..engine.stages import Attempt
+from ..engine.text import encodable
 from ..engine.verdict import Verdict
 from ..runtime.dialects.anthropic import is_anthropic
 from ..runtime.errors import Headers
@@ -158,7 +159,7 @@ def _verdict_attributes(verdict: Verdict) -> dict[str, Any]:
 
 def _sendable(text: str) -> str:
     """Truncates text and replaces lone surrogates, which would make protobuf reject the whole batch."""
-    return text[:MAX_CHARACTERS].encode(errors="replace").decode()
+    return encodable(text[:MAX_CHARACTERS])
 
 
 def _count(usage: dict[str, Any], *names: str) -> int | None:

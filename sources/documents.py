@@ -22,6 +22,7 @@ from openpyxl.utils import column_index_from_string
 from pptx.shapes.group import GroupShape
 from pypdf.errors import FileNotDecryptedError
 
+from ..engine.text import encodable
 from ..engine.verify.search import cut
 from .files import Cells, Unreadable, Warn, csv_rows, decode, find_header, unfenced
 from .markup import Section, html_sections, markdown_sections, row_text, table_text, titled
@@ -68,7 +69,7 @@ def read_passages(path: Path, warn: Warn) -> list[Section]:
 
 def _plain(text: str) -> str:
     """Normalise text, removing colour codes, invisible characters and lone surrogates (from JSON or PDF)."""
-    text = _COLOUR.sub("", text.encode(errors="replace").decode()).translate(_PLAIN)
+    text = _COLOUR.sub("", encodable(text)).translate(_PLAIN)
     return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in text.split("\n")))
 
 

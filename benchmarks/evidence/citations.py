@@ -21,11 +21,10 @@ import typer
 from comeagain import Settings
 from comeagain.engine.draft import Draft
 from comeagain.engine.prompt import TRUSTED, Prompt
-from comeagain.engine.text import Range, function_words, words
+from comeagain.engine.text import Range, function_words, masked, words
 from comeagain.engine.verdict import Verdict
 from comeagain.engine.verify.audit import Cited, cited_in
 from comeagain.engine.verify.catalog import Catalog
-from comeagain.engine.verify.citations import without
 from comeagain.engine.verify.claims import places_in
 from comeagain.training.checker.talk import Talk, read_talks
 from comeagain.training.journal import Journal, patient
@@ -81,7 +80,7 @@ def by_overlap(case: Case) -> Iterator[Range]:
     yield from (each[:2] for each in cited.missing)
     for citation in cited.citations:
         own = set(words(" ".join(chunk.piece.text for chunk in citation.chunks)))
-        said = (without(case.answer, *choice, cited.blanks) for choice, _ in citation.choices)
+        said = (masked(case.answer, cited.blanks, " ", *choice) for choice, _ in citation.choices)
         if all(
             any(
                 len(wanted.intersection(words(chunk.piece.text))) > len(wanted & own)

@@ -1,6 +1,5 @@
 """Reads Markdown and JSON into parts: sentences, cells and fields, each with its place."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from msgspec import Struct
 
-from ..text import Range, sentences
+from ..text import Range, sentences, unescaped
 
 DEEPEST = 16
 """JSON that is nested deeper has the path of its ancestor at this depth. Markdown is read as prose there."""
@@ -81,7 +80,7 @@ def json_parts(text: str, start: int, end: int, root: str = "") -> tuple[list[Pa
             if len(stack) == 1 and not is_json(text, start):
                 break
         elif is_key:
-            inside.key = _unescaped(string)[:LONGEST_LABEL]
+            inside.key = unescaped(string)[:LONGEST_LABEL]
         elif opens and len(stack) > DEEPEST:
             too_deep += 1
         else:
@@ -93,7 +92,7 @@ def json_parts(text: str, start: int, end: int, root: str = "") -> tuple[list[Pa
                 stack.append(_Container(path, "", f"{inside.subject} {label}".strip()[-LONGEST_LABEL:]))
             elif opens:
                 stack.append(_Container(path, label, inside.subject))
-            elif value := _unescaped(string).strip() if scalar is None else scalar != "null" and scalar:
+            elif value := unescaped(string).strip() if scalar is None else scalar != "null" and scalar:
                 first, last = token.span(5 if scalar else 3)
                 parts.append(Part(first, last, value, "field", inside.subject, label, path))
                 # Records open with what they describe: {"product": "Kestrel kettle", "price": 35}.
@@ -102,20 +101,11 @@ def json_parts(text: str, start: int, end: int, root: str = "") -> tuple[list[Pa
     return parts, start
 
 
-def _unescaped(string: str) -> str:
-    if "\\" not in string:
-        return string
-    try:
-        return json.loads(f'"{string}"', strict=False).encode(errors="replace").decode()
-    except ValueError:
-        return string
-
-
 def field_sentences(text: str, field: Part) -> list[Part]:
     """A field that holds prose, sentence by sentence."""
     written = text[field.start : field.end].replace("\\n", " \n")
     return [
-        Part(field.start + start, field.start + end, _unescaped(written[start:end]), path=field.path)
+        Part(field.start + start, field.start + end, unescaped(written[start:end]), path=field.path)
         for start, end in sentences(written)
     ]
 

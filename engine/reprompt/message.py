@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..claims import find_question, is_factual
 from ..claims.kinds import wants_facts
 from ..prompt import Prompt
-from ..text import WORD, Range, language_of, sentences, words
+from ..text import WORD, Range, language_of, masked, sentences, words
 
 MIN_WORDS = 3
 MAX_CHARACTERS = 400
@@ -57,6 +57,7 @@ _LABELS = ("q", "question", "query")
 _CHAT_STOP = re.compile(r"(?<=[^\s.]{3}[.!])\s+|(?<=\.\.\.)\s+|(?<=[?…])\s+")
 """In chat, a sentence need not start with a capital."""
 _MARKS = ("?", "？", "؟")
+_MASK = "X"
 
 
 class SplitMessage(NamedTuple):
@@ -73,7 +74,7 @@ class SplitMessage(NamedTuple):
 
 def rewordable_question(message: str) -> SplitMessage | None:
     """The message's question, if it is the user's own, and safe to put in other words."""
-    prose = mask(message, literal_ranges(message))
+    prose = _without_literals(message)
     own = _after_document(prose)
     if is_about_wording(prose) or not (found := find_question(prose[own:])):
         return None
@@ -107,7 +108,7 @@ def buried_question(message: str, drop_chat: bool) -> SplitMessage | None:
     The chat goes first, as background, or is dropped. Other requests keep their order, since one may depend
     on another.
     """
-    prose = mask(message, literal_ranges(message)).rstrip()
+    prose = _without_literals(message).rstrip()
     if "\n" in message.strip() or len(WORD.findall(prose)) not in RAMBLING_WORDS:
         return None
     holds_material = is_about_wording(prose) or _asks_for_summary(prose) or _after_document(prose)
@@ -163,13 +164,13 @@ def _after_document(prose: str) -> int:
 def literal_ranges(text: str) -> list[Range]:
     """The ranges that must stay letter for letter: code, data, quotations and addresses."""
     blocks = _ranges(_BLOCK, text)
-    return _merge([*blocks, *_ranges(_INLINE, mask(text, blocks))])
+    return _merge([*blocks, *_ranges(_INLINE, masked(text, blocks, _MASK))])
 
 
 def protected_ranges(text: str) -> list[Range]:
     """The ranges that a pause must not split."""
     literals = literal_ranges(text)
-    prose = mask(text, literals)
+    prose = masked(text, literals, _MASK)
     if is_about_wording(prose):
         return [(0, len(text))]
     foreign = [(start, end) for start, end in sentences(prose) if not is_english(prose[start:end])]
@@ -198,13 +199,9 @@ def is_english(sentence: str) -> bool:
     return language_of(sentence) in ("en", None)
 
 
-def mask(text: str, ranges: Iterable[Range]) -> str:
-    """`text` with each of the ordered ranges turned into one long word."""
-    pieces, position = [], 0
-    for start, end in ranges:
-        pieces += [text[position:start], "X" * (end - start)]
-        position = end
-    return "".join([*pieces, text[position:]])
+def _without_literals(text: str) -> str:
+    """`text` with each literal turned into one long word, so that no rule reads it as prose."""
+    return masked(text, literal_ranges(text), _MASK)
 
 
 def _ranges(pattern: re.Pattern[str], text: str) -> list[Range]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..claims import is_json
 from ..odds import logit
-from ..text import Range
+from ..text import Range, masked
 from .catalog import Catalog, Chunk, Chunks
-from .citations import DOUBTFUL, MOST_BACKED, OUTMATCHED, Citation, citations_in, compare, weakest, without
+from .citations import DOUBTFUL, MOST_BACKED, OUTMATCHED, Citation, citations_in, compare, weakest
 from .claims import SURE, CheckedClaim, Miscitation, Place, Strictness
 from .marks import Reference, marks_in
 from .reading import Risk, Risks, length_of
@@ -198,7 +198,7 @@ class Audit:
         return (chunk for _, chunk in self._catalog.parts(claim.windows) if chunk)
 
     def _said(self, words: Range) -> str:
-        return without(self._text, *words, self._blanks)
+        return masked(self._text, self._blanks, " ", *words)
 
     def _miscitation(self, reference: Reference, margin: float, meant: Chunk | None) -> Miscitation:
         """Describe a wrong reference. If it stands alone in its brackets, the span includes them."""

@@ -4,14 +4,11 @@ The first layout that fits a text wins, so a list or a heading inside a tagged p
 """
 
 import html
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from ..text import Range, between
-from .conversation import encodable
+from ..text import Range, between, unescaped
 
 SOURCE_WORDS = "source|document|doc|passage|chunk|excerpt|snippet"
 """What prompts and answers call a passage, as alternatives of a pattern."""
@@ -253,14 +250,8 @@ def _record(text: str, start: int, end: int, values: Sequence[tuple[str, int, in
     """The block for one JSON record. Its body is its longest value if that is prose, and else all of it."""
     key, first, last = max(values, key=lambda value: value[2] - value[1], default=("", start, start))
     body = (first, last) if last - first >= SHORTEST_ITEM or _CONTENT.fullmatch(key) else (start, end)
-    fields = ((key, _unescaped(text[a:b])) for key, a, b in values if is_identifying(key))
+    fields = ((key, unescaped(text[a:b])) for key, a, b in values if is_identifying(key))
     return _block(start, end, body, fields)
-
-
-def _unescaped(string: str) -> str:
-    with suppress(ValueError):
-        return encodable(json.loads(f'"{string}"'))
-    return string
 
 
 def _inner_records(text: str) -> list[Block]:

@@ -5,13 +5,13 @@ Word overlap only picks the doubtful citations. The checker decides whether a ch
 
 import math
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..text import Range, sentence_ends
+from ..text import Range, masked, sentence_ends
 from .catalog import Chunk, Chunks, terms_of
 from .corpus import OPAQUE
 from .marks import LABEL, Mark, Reference
@@ -54,18 +54,6 @@ class CitationMatch(NamedTuple):
     """The chunk that has most of what the cited ones lack."""
 
 
-def without(text: str, start: int, end: int, ranges: Sequence[Range], filler: str = " ") -> str:
-    """`text[start:end]`, with `filler` for each character in `ranges`, which are in order."""
-    kept, position = [], start
-    for place in range(bisect_right(ranges, start, key=lambda each: each[1]), len(ranges)):
-        first, last = max(ranges[place][0], start), min(ranges[place][1], end)
-        if first >= end:
-            break
-        kept += (text[position:first], filler * (last - first))
-        position = last
-    return "".join([*kept, text[position:end]])
-
-
 def citations_in(text: str, start: int, end: int, marks: Sequence[Mark]) -> Iterator[Citation]:
     """The citations of `text[start:end]`, whose marks are given."""
     blanks = [each for mark in marks for each in mark.ranges()]
@@ -74,7 +62,7 @@ def citations_in(text: str, start: int, end: int, marks: Sequence[Mark]) -> Iter
     said: list[Range] = []
     for sentence in _sentences(text, start, end, marks, runs):
         own = runs[bisect_left(starts, sentence[0]) : bisect_left(starts, sentence[1])]
-        bare = without(text, *sentence, blanks)
+        bare = masked(text, blanks, " ", *sentence)
         if not _ONLY_LABEL.fullmatch(bare):
             said.append(sentence)
             # Marks before a closing colon are meant for the lines below.
@@ -101,8 +89,8 @@ def _runs(text: str, marks: Iterable[Mark]) -> list[Mark]:
 
 def _sentences(text: str, start: int, end: int, marks: Sequence[Mark], runs: Sequence[Mark]) -> list[Range]:
     """Split into sentences, never inside a mark. Marks after a full stop belong to the sentence before."""
-    masked = without(text, start, end, [mark[:2] for mark in marks], "X")
-    cuts = {start + cut for cut in sentence_ends(masked)}
+    prose = masked(text, [mark[:2] for mark in marks], "X", start, end)
+    cuts = {start + cut for cut in sentence_ends(prose)}
     for run in runs:
         stop = _STOP.search(text, max(start, run.start - 7), run.start)
         following = _NEXT_SENTENCE.match(text, run.end, end)

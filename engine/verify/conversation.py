@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ..prompt import Origin, Passage, Prompt
-from ..text import sentence_ends
+from ..text import encodable, sentence_ends
 from .windows import Piece
 
 SHORTEST_SYSTEM = 30
@@ -73,11 +73,6 @@ def shortened(message: str) -> str:
     if len(question) > QUESTION_BYTES:
         question = question[: QUESTION_BYTES // 3] + b" ... " + question[-2 * QUESTION_BYTES // 3 :]
     return question.decode(errors="ignore")
-
-
-def encodable(text: str) -> str:
-    """`text` with "?" for each lone surrogate, which JSON can carry but UTF-8 cannot. Offsets are kept."""
-    return text.encode(errors="replace").decode()
 
 
 def inert(text: str) -> str:

@@ -10,13 +10,12 @@ from typing import TypeVar
 
 from ..answer import Call
 from ..stages import Turn
-from ..text import Range
+from ..text import Range, encodable, masked
 from .audit import Audit, Cited, Doubt, apart_from, cited_in
 from .catalog import Catalog, Chunks
 from .checker import Checker
-from .citations import without
 from .claims import CheckedClaim, Place, Strictness, claim_of, places_in, risks_by_place
-from .conversation import encodable, holds_evidence, piece_of, pieces_of, question_of, shortened
+from .conversation import holds_evidence, piece_of, pieces_of, question_of, shortened
 from .corpus import Corpus
 from .identifiers import References
 from .reading import Risk, Shown, Stretch, Threshold
@@ -203,7 +202,7 @@ class Inquiry:
                 made = replace(made, standing="open")
             if made.standing == "supported":
                 made = replace(made, slips=[(a, b) for a, b in slips if place.start <= a and b <= place.end])
-            quote = self._quote(without(text, place.start, place.end, marks), windows)
+            quote = self._quote(masked(text, marks, " ", place.start, place.end), windows)
             return replace(made, windows=windows, quote=quote)
 
         return await self.off_loop(

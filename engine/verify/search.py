@@ -12,8 +12,7 @@ from msgspec import Struct
 from ..errors import ComeAgainError
 from ..prompt import Passage, Prompt
 from ..stages import Job, Turn
-from ..text import sentence_ends
-from .conversation import encodable
+from ..text import encodable, sentence_ends
 
 RESULTS = 8
 """The most passages that each source returns."""

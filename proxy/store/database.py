@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from ...engine.errors import ComeAgainError
 from ...engine.record import Erasure, Label, Record, encode
+from ...engine.text import encodable
 from ...runtime.errors import ApiError
 
 FORMAT_VERSION = 3
@@ -191,8 +192,8 @@ def _words(record: Record) -> Words:
 
 def folded(*texts: str | None) -> str:
     """Joins and normalises texts for search. NUL and lone surrogates go, since PostgreSQL rejects them."""
-    text = unicodedata.normalize("NFKC", " ".join(filter(None, texts))).casefold().replace("\0", " ")
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    text = unicodedata.normalize("NFKC", " ".join(filter(None, texts)))
+    return encodable(text.casefold().replace("\0", " "))
 
 
 def plain(name: str) -> str:
