@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from .calibration import Setup
 from .errors import ComeAgainError
 from .findings import Findings
-from .old_findings import findings_behind
+from .old_records import findings_behind, with_reason_code
 from .prompt import Passage, Prompt, ToolCall
 from .verdict import Verdict
 
@@ -135,7 +135,15 @@ class Record(Struct, omit_defaults=True):
 
 
 _encoder = msgspec.msgpack.Encoder()
-decode = msgspec.msgpack.Decoder(Record).decode
+_decoder = msgspec.msgpack.Decoder(Record)
+
+
+def decode(body: bytes) -> Record:
+    """Read a stored record of any format."""
+    try:
+        return _decoder.decode(body)
+    except msgspec.ValidationError:
+        return msgspec.convert(with_reason_code(msgspec.msgpack.decode(body)), Record)
 
 
 def encode(value: object) -> bytes:
@@ -205,7 +213,7 @@ def from_row(row: Mapping[str, Any]) -> Record:
         time = msgspec.convert(row["time"], datetime)
         stamp = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
         fields = given | {"owner": "", "time": stamp, "verdict": row["hallucination"]}
-        record = msgspec.convert(fields, Record)
+        record = msgspec.convert(with_reason_code(fields), Record)
         return record if record.findings else record.upgraded()
     except (msgspec.DecodeError, RecursionError) as error:
         raise ComeAgainError(f"The exported record {row['id']!r} cannot be read: {error}") from None

@@ -1,17 +1,17 @@
 """What the verdict says about reprompting."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self, get_args
+from typing import Literal, Self
 
-from msgspec import Meta, Struct, structs
+from msgspec import Struct, structs
 
 Method = Literal["ig", "dig", "sig"]
 
 Selection = Literal["confidence", "comprehension"]
 
 WITH_THE_REASON = "with_the_reason"
-"""The kind of the message that follows a flagged answer, with its doubtful words and the evidence."""
+"""A kind of candidate: a message after the flagged answer, with its doubtful words and the evidence."""
 WITH_THE_PASSAGES = "with_the_passages"
-"""The kind of the user's message with a search's passages before it, which is sent without the answer."""
+"""A kind of candidate: the user's message with a search's passages before it, and no earlier answer."""
 
 Rejection = Literal["too_close", "not_a_rewording", "changed_detail", "not_entailed"]
 """The gate that stopped a paraphrase."""
@@ -38,13 +38,6 @@ Reason = Literal[
     "error",
 ]
 """Why a prompt was left as it was, or a flagged answer kept."""
-REASONS: tuple[Reason, ...] = get_args(Reason)
-
-if TYPE_CHECKING:
-    _StoredReason = Reason
-else:
-    # A Literal would refuse the stored records that hold a sentence here.
-    _StoredReason = Annotated[str, Meta(extra_json_schema={"enum": list(REASONS)})]
 
 
 class WordWeight(Struct, frozen=True):
@@ -70,7 +63,9 @@ class Candidate(Struct, kw_only=True):
     entailment: float | None = None
     """The entailment between this wording and the original, in the weaker of the two directions."""
     distance: float | None = None
+    """The cosine between its word attributions and the mean of all wordings'. Higher is nearer."""
     topic: float | None = None
+    """The same cosine, with each word weighted by its topic."""
     comprehension: float | None = None
     """The mean of `distance` and `topic`."""
     confidence: float | None = None
@@ -91,7 +86,7 @@ class RepromptReport(Struct, kw_only=True):
     prompt: str | None = None
     """The final message as it was sent, if it changed."""
     pauses: int = 0
-    reason: _StoredReason | None = None
+    reason: Reason | None = None
     model: str | None = None
     """The model that answered, if the question was escalated to another."""
     cached: bool = False
@@ -102,11 +97,6 @@ class RepromptReport(Struct, kw_only=True):
     """The attribution methods that finished in time."""
     candidates: list[Candidate] = []
     """The original question first, then its paraphrases and restatements."""
-
-    def __post_init__(self) -> None:
-        if self.reason is not None and self.reason not in REASONS:
-            # The one sentence that was ever stored said how to install the stage.
-            self.reason = "not_installed" if " " in self.reason else "error"
 
     def withdrawn(self, reason: Reason) -> Self:
         """This report, for a rewritten prompt that was not used after all."""

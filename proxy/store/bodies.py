@@ -20,7 +20,7 @@ def read_body(body: bytes | None, name: str, owner: str, time: float) -> Record:
     """Decodes a record, dropping unreadable values. If that fails, returns an unchecked placeholder."""
     try:
         return decode(body or b"")
-    except ValueError:
+    except (ValueError, TypeError, RecursionError):
         log.warning("Part of the stored record %s cannot be read, and is left out.", name)
     try:
         return _repaired(msgspec.msgpack.decode(body or b""))

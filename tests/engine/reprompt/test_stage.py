@@ -11,7 +11,6 @@ from comeagain.engine.findings import Detection, Findings
 from comeagain.engine.policy import Policy
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.reprompt.pause_token import PAUSE
-from comeagain.engine.reprompt.report import RepromptReport
 from comeagain.engine.reprompt.rewording import ANSWER_TOKENS, MARKUP_TOKENS, Cache, Options, Tools
 from comeagain.engine.reprompt.stage import MAX_MESSAGE, Admission, Reprompting
 from comeagain.engine.stages import Attempt, Sampled, Spent, Tokenized, Turn
@@ -239,11 +238,6 @@ async def test_the_backend_is_asked_about_the_pause_token_once_and_counts_only_l
         # A long prompt has two layouts too.
         assert len(ask.questions) == 7 + 2 * counts and all(PAUSE in question for question in ask.questions)
     assert [len(asked.model.tokenized) for asked in turns] == [1 + 2 * counts, 2 * counts]
-
-
-def test_a_stored_reason_that_is_a_sentence_becomes_its_code():
-    stored = b'{"reason": "Reprompting is not installed on this server."}'
-    assert msgspec.json.decode(stored, type=RepromptReport).reason == "not_installed"
 
 
 async def test_another_model_can_write_the_paraphrases():

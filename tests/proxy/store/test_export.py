@@ -3,6 +3,7 @@
 import csv
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 
 from comeagain.cli.main import build_app
 from comeagain.engine.errors import ComeAgainError
-from comeagain.engine.record import COLUMNS, from_row, to_cells
+from comeagain.engine.record import COLUMNS, decode, encode, from_row, to_cells, to_row
 from comeagain.proxy.store.database import DAY
 from support.stores import DATABASES, fill, record
 
@@ -85,3 +86,12 @@ def test_a_cell_that_a_spreadsheet_cut_short_is_named():
     assert from_row(row | {"hallucinated": "TRUE", "my note": "x"}).hallucinated
     with pytest.raises(ComeAgainError, match=r"'a' .* `conversation` is not whole"):
         from_row(row | {"conversation": row["conversation"][:20]})
+
+
+@pytest.mark.parametrize(
+    ("stored", "code"), [('Reprompting needs the "reprompt" extra.', "not_installed"), ("odd", "error")]
+)
+def test_a_stored_reason_that_is_no_code_becomes_one(stored, code):
+    values, row = msgspec.to_builtins(record("a")), to_row(record("a"))
+    values["verdict"]["reprompt"] = row["hallucination"]["reprompt"] = {"reason": stored}
+    assert decode(encode(values)).verdict.reprompt.reason == from_row(row).verdict.reprompt.reason == code

@@ -1,18 +1,33 @@
-"""Rebuilds the findings of a stored record of format 1, which kept only the verdict and detector inputs."""
+"""Converts the parts of a stored record of format 1 that later formats hold in another form."""
 
 from functools import cache
+from typing import Any, get_args
 
 from msgspec import structs
 
 from .detect import load_detector
 from .findings import Detection, Findings, Verification
+from .reprompt.report import Reason
 from .verdict import Features, Verdict
 
 _shipped_detector = cache(load_detector)
 
 
+def with_reason_code(record: Any) -> Any:
+    """A record's plain values, with a known code as the reason of its reprompting report.
+
+    Where format 1 had no reprompting installed, the reason was a sentence that said how to install it.
+    """
+    match record:
+        case {"verdict": {"reprompt": {"reason": str(reason)} as report} as verdict}:
+            if reason not in get_args(Reason):
+                code = "not_installed" if " " in reason else "error"
+                return record | {"verdict": verdict | {"reprompt": report | {"reason": code}}}
+    return record
+
+
 def findings_behind(verdict: Verdict, inputs: list[list[float]]) -> Findings:
-    """The findings that would give this verdict.
+    """The findings that would give this verdict. Format 1 kept only the verdict and the detector's inputs.
 
     If its score includes evidence, the detector's own score is computed again from `inputs`.
     """
