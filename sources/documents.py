@@ -23,9 +23,9 @@ from pptx.shapes.group import GroupShape
 from pypdf.errors import FileNotDecryptedError
 
 from ..engine.text import encodable
-from ..engine.verify.search import cut
 from .files import Cells, Unreadable, Warn, csv_rows, decode, find_header, unfenced
 from .markup import Section, html_sections, markdown_sections, row_text, table_text, titled
+from .passages import cut
 
 LARGEST_FILE = 256 * 2**20
 LARGEST_UNPACKED = 512 * 2**20

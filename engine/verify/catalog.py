@@ -11,14 +11,14 @@ from msgspec import structs
 
 from ..prompt import Origin, Passage, Prompt
 from ..text import between, function_words, words
-from .chunks import FILE, Block, Layout, layout_of
+from .blocks import FILE, Block
+from .chunks import Layout, layout_of
 from .conversation import messages_of, piece_of
 from .corpus import key_of
 from .windows import Piece, Window
 
 _UNNAMED = re.compile(r"(?:context|document) \d+")
 """The source of a passage that came without one."""
-_ADDRESS_START = re.compile(r"\Ahttps?://(?:www\.)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +78,9 @@ class Catalog:
         return tuple(self._by_id.get(_key(name), ()))
 
     def at(self, place: int) -> Chunks:
-        """The chunks at a position, from 1.
+        """The chunks that a number names by position, from 1, in lists that have no numbers of their own.
 
-        Positions count within each unnumbered list, and across all such lists together.
+        With several such lists, an answer may count within one list or across all of them. Both are found.
         """
         return tuple(self._by_place.get(place, ())) if self.is_numbered else ()
 
@@ -120,7 +120,7 @@ class Catalog:
         return text
 
     def _add_passages(self, passages: Sequence[Passage], is_counted: bool = True) -> None:
-        """Add each passage as one chunk, or as several if it has no name and holds a list of chunks."""
+        """Add each passage as one chunk. A lone passage with no name is split if it is a list of chunks."""
         chunks: list[Chunk] = []
         for passage in passages:
             piece, is_unnamed = piece_of(passage), _UNNAMED.fullmatch(passage.source)
@@ -162,6 +162,7 @@ class Catalog:
             self._counted += len(chunks)
 
     def _cut(self, piece: Piece) -> Iterator[Excerpt]:
+        """Cut a piece of a window at the edges of its message's chunks."""
         for whole, chunks in self._wholes.get(piece.source, ()):
             if whole.origin != piece.origin or (position := whole.text.find(piece.text)) < 0:
                 continue
@@ -202,7 +203,9 @@ def terms_of(text: str) -> frozenset[str]:
 
 
 def _key(name: str) -> str:
-    return _ADDRESS_START.sub("", name.casefold().strip(" \t\r*_`\"'“”‘’<>.")).rstrip("/")
+    """A name in the form in which it is looked up: without case, quotation marks or a URL's scheme."""
+    bare = name.casefold().strip(" \t\r*_`\"'“”‘’<>.")
+    return bare.removeprefix("https://").removeprefix("http://").removeprefix("www.").rstrip("/")
 
 
 def _without_fragment(key: str) -> str:
@@ -224,4 +227,5 @@ def _aliases(name: str) -> Iterator[str]:
 
 
 def _shape(name: str) -> str:
+    """The pattern of a name: `kb-12` and `faq-7` both have `a-0`."""
     return re.sub(r"[^\W_]+", lambda run: "a" if run[0].isalpha() else "0", name)

@@ -9,8 +9,9 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from ..text import Range, between, function_words
+from .blocks import FILE, NOUNS, SOURCE_WORDS, is_identifying
 from .catalog import Catalog, Chunks
-from .chunks import FILE, NOUNS, SOURCE_WORDS, attributes_of, is_identifying
+from .structured import attributes_of
 
 MOST_MARKS = 500
 """The most marks that are read in one pass over an answer."""

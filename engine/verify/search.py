@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -12,7 +10,7 @@ from msgspec import Struct
 from ..errors import ComeAgainError
 from ..prompt import Passage, Prompt
 from ..stages import Job, Turn
-from ..text import encodable, sentence_ends
+from ..text import encodable
 
 RESULTS = 8
 """The most passages that each source returns."""
@@ -20,15 +18,12 @@ CANDIDATES = 40
 """An index picks its results from this many matches by words, and as many by meaning."""
 QUERY_CHARACTERS = 600
 EARLIER_WEIGHTS = (0.3, 0.15)
+"""The weights of the user's earlier messages in a query, the latest first."""
 REPLY_WEIGHT = 0.3
 """The weight of the assistant's last reply in a query, where the question has 1.
 
 It is enough to give a follow-up its subject, and too little to drown out a new subject.
 """
-PASSAGE_CHARACTERS = 1000
-HEADING_CHARACTERS = 200
-
-_PARAGRAPH_BREAK = re.compile(r"\n[^\S\n]*\n")
 
 log = logging.getLogger("comeagain")
 
@@ -70,7 +65,7 @@ class SearchQuery(Struct, frozen=True):
 
 
 class Nearest(Job[dict[str, float]], frozen=True):
-    """The keys of the passages in an index that are nearest in meaning, each with its cosine."""
+    """A job that finds the passages of an index that are nearest in meaning, as keys with their cosines."""
 
     index: str
     query: SearchQuery
@@ -95,8 +90,8 @@ class Found(NamedTuple):
 class SourceError(ComeAgainError):
     """A source failed.
 
-    The message follows the source's name in a sentence that clients see, so it holds no address, key or
-    query.
+    Clients see the message after the source's name, as in "Brave did not answer in time". So it must hold no
+    address, key or query.
     """
 
     def __init__(self, problem: str, found: Sequence[Passage] = ()) -> None:
@@ -129,13 +124,14 @@ class Search:
     def open(self) -> "SearchSession":
         return SearchSession(self)
 
-    def covers(self, turn: Turn) -> bool:
-        """Whether there is any source to ask."""
-        return bool(self._sources(turn))
+    def sources_for(self, turn: Turn, web: bool) -> list[Source]:
+        """The sources that a request trusts. Without `web`, only its index."""
+        trusted, folder = turn.grounding.trusted, turn.grounding.index
+        own = [self._index(folder)] if self._index and folder and "index" in trusted else []
+        return [*own, *(self._web if web and "web" in trusted else ())]
 
-    def start(self, turn: Turn, query: SearchQuery, seconds: float, web: bool) -> asyncio.Task[Found]:
-        sources = self._sources(turn, web) if query.question else []
-        task = asyncio.create_task(_ask_all(sources, query, seconds))
+    def start(self, sources: Sequence[Source], query: SearchQuery, seconds: float) -> asyncio.Task[Found]:
+        task = asyncio.create_task(_ask_all(sources if query.question else (), query, seconds))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
@@ -147,11 +143,6 @@ class Search:
         for source in self._web:
             await source.aclose()
 
-    def _sources(self, turn: Turn, web: bool = True) -> list[Source]:
-        trusted, folder = turn.grounding.trusted, turn.grounding.index
-        own = [self._index(folder)] if self._index and folder and "index" in trusted else []
-        return [*own, *(self._web if web and "web" in trusted else ())]
-
 
 class SearchSession:
     """The searches of one request, each of which runs once."""
@@ -162,14 +153,13 @@ class SearchSession:
 
     async def __call__(self, turn: Turn, seconds: float, claim: str | None = None) -> Found:
         """Search for the conversation's question or, in the index alone, for one claim."""
-        if not self._search.covers(turn):
+        sources = self._search.sources_for(turn, web=claim is None)
+        if not sources:
             return Found([], [])
         query = SearchQuery.of(turn.prompt) if claim is None else SearchQuery(_ends(claim))
-        trusted = turn.grounding.trusted
-        web = claim is None and "web" in trusted
-        key = query, web, "index" in trusted and turn.grounding.index
+        key = query, turn.grounding.index, *(source.name for source in sources)
         if key not in self._started:
-            self._started[key] = self._search.start(turn, query, seconds, web)
+            self._started[key] = self._search.start(sources, query, seconds)
         # A request's answers share the search, so cancelling one waiter must not cancel the task.
         return await asyncio.shield(self._started[key])
 
@@ -190,35 +180,3 @@ async def _ask(source: Source, query: SearchQuery, seconds: float) -> Found:
     failure = f"{source.name} {error}."
     log.warning("%s %s", failure, error.__cause__ or "")
     return Found(error.found, [failure])
-
-
-def cut(text: str) -> Iterator[str]:
-    """Cut a document into passages, at a paragraph if possible, else at a line, else at a sentence.
-
-    A short paragraph, such as a heading or a lead-in, stays with what follows.
-    """
-    held = ""
-    for paragraph in filter(None, map(str.strip, _PARAGRAPH_BREAK.split(text))):
-        for piece in _pieces(paragraph + "\n\n"):
-            if len(held) + len(piece) > PASSAGE_CHARACTERS and len(held) > HEADING_CHARACTERS:
-                yield held.strip()
-                held = ""
-            held += piece
-        if len(held) > HEADING_CHARACTERS:
-            yield held.strip()
-            held = ""
-    if held.strip():
-        yield held.strip()
-
-
-def _pieces(paragraph: str) -> Iterator[str]:
-    for line in paragraph.splitlines(keepends=True):
-        ends = sentence_ends(line) if len(line) > PASSAGE_CHARACTERS else []
-        for start, end in pairwise((0, *ends, len(line))):
-            while end - start > PASSAGE_CHARACTERS:
-                stop = (
-                    line.rfind(" ", start + 1, start + PASSAGE_CHARACTERS) + 1 or start + PASSAGE_CHARACTERS
-                )
-                yield line[start:stop]
-                start = stop
-            yield line[start:end]

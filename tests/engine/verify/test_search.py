@@ -1,20 +1,11 @@
 import asyncio
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from comeagain.engine.policy import Grounding
 from comeagain.engine.prompt import Message, Passage, Prompt
 from comeagain.engine.stages import Turn
-from comeagain.engine.verify.search import (
-    HEADING_CHARACTERS,
-    PASSAGE_CHARACTERS,
-    Search,
-    SearchQuery,
-    SourceError,
-    cut,
-)
+from comeagain.engine.verify.search import Search, SearchQuery, SourceError
 
 pytestmark = pytest.mark.anyio
 
@@ -62,11 +53,4 @@ async def test_a_turn_asks_once_and_a_claim_never_goes_to_the_web():
 async def test_only_trusted_sources_are_asked():
     search = Search([Source("web")], Source)
     assert [each.source for each in (await search.open()(turn(trusted={"index"}), 5)).passages] == ["folder"]
-    assert not search.covers(turn(trusted={"context"}))
-
-
-@given(st.lists(st.sampled_from(["Otters float. ", "word " * 90, "字" * 700, "\n", "\n\n"])).map("".join))
-def test_cutting_loses_nothing_and_bounds_each_passage(text):
-    passages = list(cut(text))
-    assert "".join("".join(passages).split()) == "".join(text.split())
-    assert all(0 < len(each) <= PASSAGE_CHARACTERS + HEADING_CHARACTERS for each in passages)
+    assert await search.open()(turn(trusted={"context"}), 5) == ([], [])
