@@ -20,7 +20,7 @@ from comeagain.engine.decision import decide
 from comeagain.engine.policy import Policy
 from comeagain.runtime.tables import Row, read_records
 from comeagain.training.calibration import Promise, calibrate
-from comeagain.training.evaluation.evidence import measure_repair, outcome_of
+from comeagain.training.evaluation.repair import measure_repair, outcome_of
 from comeagain.training.labels import LabelledFindings, LabelSet
 from comeagain.training.statistics import markdown
 

@@ -23,7 +23,8 @@ from comeagain.engine.reprompt.message import rewordable_question
 from comeagain.runtime import reprompt
 from comeagain.runtime.guard import Guard
 from comeagain.runtime.tables import read_records
-from comeagain.training.evaluation.evidence import Grading, outcome_of, require_checked
+from comeagain.training.evaluation.evidence import require_checked
+from comeagain.training.evaluation.repair import Grading, outcome_of
 from comeagain.training.journal import Journal, deliver
 from comeagain.training.recordings import Question, in_parallel
 from comeagain.training.statistics import estimate_mean, markdown

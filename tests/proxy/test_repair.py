@@ -5,7 +5,7 @@ import json
 import pytest
 
 from comeagain.engine.reprompt.report import RepromptReport
-from comeagain.training.evaluation.evidence import indexed
+from comeagain.training.evaluation.repair import indexed
 from support.backend import MODEL, answering, error, plain
 from support.evidence import SHIP, WHEN
 from support.exchanges import ask, whole_and_streamed

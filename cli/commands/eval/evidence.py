@@ -46,7 +46,8 @@ def command(
 ) -> None:
     """Compare the evidence check with simpler methods, or measure how much repair improves answers."""
     require_extra("Evaluation", "fit", "scipy")
-    from ....training.evaluation.evidence import measure_check, measure_repair, read_labelled
+    from ....training.evaluation.evidence import measure_check, read_labelled
+    from ....training.evaluation.repair import measure_repair
 
     if not (answers or questions):
         raise ComeAgainError("Give a file of labelled answers, or --questions.")
