@@ -90,8 +90,8 @@ class Found(NamedTuple):
 class SourceError(ComeAgainError):
     """A source failed.
 
-    Clients see the message after the source's name, as in "Brave did not answer in time". So it must hold no
-    address, key or query.
+    Clients see the message after the source's name, as in "SearXNG did not answer in time". So it must hold
+    no address, key or query.
     """
 
     def __init__(self, problem: str, found: Sequence[Passage] = ()) -> None:
