@@ -1,4 +1,7 @@
-"""Other layouts of a long prompt, whose middle a model tends to miss. They only add to the client's words."""
+"""Other layouts of a long prompt, which repeat its question or the sentences that answer it.
+
+A model tends to miss the middle of a long prompt. A layout only adds to the client's words.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,14 +10,14 @@ from msgspec import structs
 
 from ..prompt import Origin, Prompt
 from ..verify.chunks import layout_of
-from ..verify.quoting import passages_on, quoted, sentences_on
+from ..verify.quoting import pieces_on, quoted, sentences_on
 from .message import SplitMessage
 from .report import Candidate
 
 LONG = 2000
 """The fewest characters of passages that make a prompt long."""
 SHORT = 400
-"""Up to this many characters beside a question, such as a label or a format, belong with it."""
+"""The most characters beside a question that count as part of it, such as "Question:" or a format rule."""
 REPEATED = 2
 """How many sentences are repeated, from as many passages. A whole passage helps a small model less."""
 
@@ -23,8 +26,10 @@ QUESTION_AROUND = "question_before_and_after"
 
 
 class Rearranged(NamedTuple):
+    """A prompt in another layout."""
+
     candidate: Candidate
-    """Its text shows what stands beside the question."""
+    """How the report lists it. Its text is only the question and what was added."""
     message: str
     """The whole final message."""
 
@@ -38,20 +43,22 @@ def layouts(prompt: Prompt, trusted: Collection[Origin], question: SplitMessage)
 def _passage_beside(prompt: Prompt, trusted: Collection[Origin], question: SplitMessage) -> Rearranged | None:
     """The message with the sentences that matter most quoted right before the question.
 
-    They are copied and not moved, so that the prefix cache and citations by position still hold. Of
-    earlier messages only those with chunks count: the others are instructions or chat.
+    They are copied and not moved, so that the prefix cache and citations by position still hold. An earlier
+    message is searched only if it has chunks, since the others are instructions or chat.
     """
     *earlier, last = prompt.messages
     messages = (*(each for each in earlier if each.role != "assistant" and layout_of(each.text).blocks), last)
     if sum(len(each.text) for each in (*messages, *prompt.documents)) < LONG:
         return None
-    read = structs.replace(prompt, messages=messages)
-    passages = passages_on([question.text], read, trusted, question.text, REPEATED)
-    if not (lines := sentences_on(question.text, passages, REPEATED)):
+    searched = structs.replace(prompt, messages=messages)
+    passages = pieces_on([question.text], searched, trusted, question.text, REPEATED)
+    lines = sentences_on(question.text, passages, REPEATED)
+    if not lines:
         return None
     added = quoted(lines) + "\n\n"
     candidate = Candidate(text=added + question.text, kind=PASSAGE_BESIDE, restated=True)
-    if len(question.after) > SHORT:
+    # Images keep their places by the count of paragraphs, so none may be added before a later paragraph.
+    if len(question.after) > SHORT or (last.attachments and "\n\n" in question.after):
         return Rearranged(candidate, f"{question.reworded(question.text)}\n\n{candidate.text}")
     above, line_break, lead = question.before.rpartition("\n")
     before = above + line_break + added + lead if len(lead) <= SHORT else f"{question.before}\n\n{added}"
@@ -65,7 +72,6 @@ def _question_around(prompt: Prompt, question: SplitMessage) -> Rearranged | Non
     if len(message) < LONG or prompt.messages[-1].attachments:
         return None
     candidate = Candidate(text=f"{question.text} … {question.text}", kind=QUESTION_AROUND, restated=True)
-    is_first = len(question.after) > len(question.before)
-    return Rearranged(
-        candidate, "\n\n".join([message, question.text] if is_first else [question.text, message])
-    )
+    if len(question.after) > len(question.before):
+        return Rearranged(candidate, f"{message}\n\n{question.text}")
+    return Rearranged(candidate, f"{question.text}\n\n{message}")

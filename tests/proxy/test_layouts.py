@@ -11,6 +11,7 @@ from comeagain.engine.prompt import TRUSTED, Prompt
 from comeagain.engine.reprompt.layouts import layouts
 from comeagain.engine.reprompt.message import SplitMessage
 from comeagain.engine.text import words
+from comeagain.engine.verify.quoting import passages_on
 from comeagain.runtime import reprompt
 from comeagain.runtime.launch import launched
 from support.backend import MODEL, answering
@@ -67,6 +68,37 @@ def test_a_passage_of_another_message_is_quoted_as_data_and_only_if_it_is_truste
     assert "Smith" in user["content"] and user["content"].endswith(f'"\n\n{ASKED}')
     ask(bare(trusted=["user"]), messages=messages, comeagain={"context": SHIP})
     assert "Smith" not in sent(backend.bodies[-1])
+
+
+def quoted_for(prompt, question):
+    before, _, after = prompt.question.rpartition(question)
+    candidate, _ = layouts(prompt, TRUSTED, SplitMessage(before, question, after))[0]
+    return candidate.text.removesuffix(f"\n\n{question}")
+
+
+@pytest.mark.parametrize("ending", [f"\n{ASKED}", f"\n\n{ASKED}\nAnswer briefly."])
+def test_a_question_that_runs_into_the_last_passage_is_not_quoted_as_one(ending):
+    assert quoted_for(Prompt.of(PASSAGES + ending), ASKED) == LINES
+
+
+def test_a_passage_that_repeats_the_question_is_still_found():
+    asked = "Do otters float?"
+    prompt = Prompt.of(f"{PASSAGES}\n\n[7] {asked} They do.\n\nQuestion: {asked}")
+    assert [each.source for each in passages_on([asked], prompt, TRUSTED, asked)] == ["[7]"]
+
+
+def test_no_half_of_a_sentence_is_quoted_from_a_long_passage():
+    rule = f"Edward was the captain of the Titanic {'on every day ' * 9}but the last."
+    lines = quoted_for(Prompt.of(ASKED, f"[1] {TEXTS[0]}\n\n[2] {rule} {'It had soft seats. ' * 80}"), ASKED)
+    assert rule in lines and all(line.endswith('."') for line in lines.splitlines())
+
+
+def test_a_layout_moves_no_text_past_an_image(bare, backend):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    parts = [{"type": "text", "text": LONG}, image, {"type": "text", "text": "Answer briefly."}]
+    ask(bare(), messages=[{"role": "user", "content": parts}])
+    *same, last = sent(backend.bodies[-1])
+    assert same == parts[:2] and last["text"] == f"Answer briefly.\n\n{LINES}\n\n{ASKED}"
 
 
 def test_long_instructions_are_no_passages(bare, backend):
