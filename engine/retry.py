@@ -35,7 +35,7 @@ class RetryLoop:
         obstacle: Reason | None,
         policy_of: Callable[[str], Policy],
     ) -> None:
-        """`policy_of` gives the policy for the answer of a stronger model, from that model's name."""
+        """`rewritable` and `obstacle` are as in `Shape`. `policy_of` gives a stronger model's policy."""
         self._checks = checks
         self._first = first
         self._rewritable = rewritable
@@ -61,8 +61,7 @@ class RetryLoop:
                 break
             outcome, _ = await stopwatch.run("ask_again", remedy(turn, best, self._ask))
             best, latest = outcome or (best, RepromptReport(reason="error"))
-            if latest.applied or not report.applied:
-                report = structs.replace(latest, candidates=latest.candidates or report.candidates)
+            report = _joined(report, latest)
             if latest.model or not best.verdict.flagged:
                 break
         return replace(best, policy=self._final_policy), structs.replace(
@@ -140,6 +139,14 @@ class RetryLoop:
         except (BackendError, TimeoutError):
             return None
         return None if draft.calls_tool else draft
+
+
+def _joined(earlier: RepromptReport, latest: RepromptReport) -> RepromptReport:
+    """The report of the remedy whose answer stands. If that lists no candidates, the earlier ones stay."""
+    if earlier.applied and not latest.applied:
+        return earlier
+    beaten = [structs.replace(each, chosen=False) for each in earlier.candidates]
+    return structs.replace(latest, candidates=latest.candidates or beaten)
 
 
 def _uncalibrated(attempt: Attempt) -> Attempt:

@@ -112,6 +112,17 @@ def test_the_first_answer_stays_unless_the_evidence_prefers_the_second(repairing
     assert [each["chosen"] for each in received.verdict["reprompt"]["candidates"]] == [False]
 
 
+def test_a_repair_that_a_stronger_model_replaces_is_not_reported_as_chosen(start, backend):
+    # The threshold rises with length, so the long answer is better supported, though it is flagged too.
+    stages = {"verifier": verifier(Model(threshold=(0, 0.5))), "reprompter": NoRewording()}
+    small = mending(WRONG, f"{SINKING} {SINKING} She had a ballroom.")
+    backend.script = lambda body: (answering(RIGHT) if body["model"] == "big" else small)(body)
+    received = ask(start(stages, escalate_model="big"), question=ASKED)
+    report = received.verdict["reprompt"]
+    assert (received.text, report["model"]) == (RIGHT, "big")
+    assert [each["chosen"] for each in report["candidates"]] == [False]
+
+
 def test_a_follow_up_that_the_backend_refuses_leaves_the_first_answer(repairing, backend):
     backend.script = lambda body: error(400, "Too long") if body["messages"][1:] else answering(WRONG)(body)
     received = ask(repairing(), question=ASKED)
