@@ -14,6 +14,8 @@ _REFERENCE = re.compile(
 _PLACEHOLDERS = (".localhost", ".example.com", ".example.net", ".example.org")
 """The hosts that are reserved for examples."""
 _ARGUMENT = re.compile(r"(?!\d{1,2}0+\Z)[\d-]{5,}")
+_WORD_START = re.compile(r"(?<![a-z\d-])|(?<=\\[nrt])|(?<=\\u[a-f\d]{4})|(?<=%[a-f\d]{2})")
+"""Matches where a word starts in lower-case text, also right after one of JSON's or a URL's escapes."""
 _DATE = re.compile(r"\d{4}-\d\d(?:-\d\d)?")
 
 
@@ -33,6 +35,7 @@ class References:
         self._texts = texts
 
     def invented(self, text: str) -> Iterator[Invented]:
+        """The links, addresses and identifiers of `text` that the request lacks."""
         for match in _REFERENCE.finditer(text):
             start, written = match.start(), match[0].rstrip(".,;:!?_")
             host = (match["host"] or match["domain"] or "").lower().rstrip(".").removeprefix("www.")
@@ -41,15 +44,19 @@ class References:
             elif match["digits"]:
                 is_known = self._has_digits(match["digits"])
             else:
-                is_known = written.lower() in self._haystack
+                is_known = self._has_name(written.lower())
             if is_known:
                 continue
             if not host:
                 yield Invented(start, start + len(written), "identifier")
-            elif host in self._haystack:
+            elif self._has_name(host):
                 yield Invented(start, start + len(written), "local link")
             elif not f".{host}".endswith(_PLACEHOLDERS):
                 yield Invented(start, start + len(written), "link")
+
+    def has_start(self, written: str) -> bool:
+        """Whether something in the request begins so, as it does if the token limit cut a right one off."""
+        return written.lower() in self._haystack
 
     def lacks_argument(self, value: str) -> bool:
         """Whether a tool call's argument is an identifier that the request lacks.
@@ -64,18 +71,31 @@ class References:
     def _has_link(self, host: str, path: str) -> bool:
         """Whether the text has this link, or its parts: a host and a path, or a pattern and an identifier."""
         path = path.partition("#")[0].rstrip(".,;:!?_/")
-        if host not in self._haystack:
+        if host and not self._has_name(host):
             return False
-        if path in self._haystack:
+        if not path or any(self._uncut(path)):
             return True
         cut = max(path.rfind("/"), path.rfind("=")) + 1
-        return any(map(str.isdigit, path[cut:])) and all(
-            part in self._haystack for part in (host + path[:cut], path[cut:])
-        )
+        pattern, identifier = host + path[:cut], path[cut:]
+        has_pattern = pattern in self._haystack and any(map(str.isdigit, identifier))
+        return has_pattern and any(self._uncut(identifier))
+
+    def _has_name(self, name: str) -> bool:
+        """Whether the text has this host or e-mail address whole: `mybank.com` does not hold `bank.com`."""
+        return any(_WORD_START.match(self._haystack, match.start()) for match in self._uncut(name))
+
+    def _uncut(self, part: str) -> Iterator[re.Match[str]]:
+        """The places where the text has `part`, and no letter or digit follows it."""
+        return re.finditer(rf"{re.escape(part)}(?![a-z\d])", self._haystack, re.ASCII)
 
     def _has_digits(self, digits: str) -> bool:
-        """Whether the text has these digits, with or without separators between them."""
-        return re.search("[ ,.-]?".join(digits[:40]), self._haystack) is not None
+        """Whether the text has these digits, with or without separators between them.
+
+        A number that lacks its last few digits is another number. But the end of a card's number, or the
+        start of a long hash, is a usual way to name it.
+        """
+        ending = r"(?!\d{1,3}\b)" if len(digits) < 40 else ""
+        return re.search("[ ,.-]?".join(digits[:40]) + ending, self._haystack) is not None
 
     @cached_property
     def _haystack(self) -> str:

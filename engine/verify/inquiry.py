@@ -100,11 +100,16 @@ class Inquiry:
             steps.append(step)
 
     async def read_text(
-        self, text: str, start: int, earlier: Sequence[CheckedClaim], timer: asyncio.Timeout
+        self,
+        text: str,
+        start: int,
+        earlier: Sequence[CheckedClaim],
+        timer: asyncio.Timeout,
+        is_cut_off: bool = False,
     ) -> list[CheckedClaim]:
         """Check `text[start:]` and its citations, and return its claims.
 
-        `earlier` are the claims before `start`.
+        `earlier` are the claims before `start`. With `is_cut_off`, the text may end in the middle of a word.
         """
         places = places_in(text, start)
         cited = await self.off_loop(lambda: self._cited(text, places, earlier))
@@ -114,7 +119,8 @@ class Inquiry:
         is_bound = self._turn.grounding.grounded or any(
             claim.standing == "supported" for claim in chain(claims, earlier)
         )
-        claims = await self.off_loop(lambda: [self._with_references(claim, is_bound) for claim in claims])
+        cut = len(text) if is_cut_off else None
+        claims = await self.off_loop(lambda: [self._with_references(each, is_bound, cut) for each in claims])
         if not cited.blanks:
             return claims
         audit = Audit(text, start, cited, earlier, claims, self.catalog)
@@ -248,11 +254,11 @@ class Inquiry:
         again = await self._read(lambda: Corpus(pieces), text, places, "", timer, marks)
         return [new if old in wanting else old for old, new in zip(claims, again, strict=True)]
 
-    def _with_references(self, claim: CheckedClaim, is_bound: bool) -> CheckedClaim:
+    def _with_references(self, claim: CheckedClaim, is_bound: bool, cut: int | None) -> CheckedClaim:
         """The claim, with its invented links and identifiers marked.
 
         A link to an unknown host counts only if `is_bound`, when the answer rests on the evidence: general
-        knowledge may bring its own links.
+        knowledge may bring its own links. One that ends at `cut` need only be the start of a known one.
         """
         if self._is_partial:
             return claim
@@ -262,5 +268,6 @@ class Inquiry:
             (claim.place.start + start, claim.place.start + end)
             for start, end, kind in self._references.invented(claim.text)
             if counts[kind] and any(read.invented(claim.text[start:end]))
+            if not (claim.place.start + end == cut and self._references.has_start(claim.text[start:end]))
         ]
         return replace(claim, invented=invented) if invented else claim

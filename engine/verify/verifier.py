@@ -85,7 +85,9 @@ class EvidenceSession:
             unread, earlier = text[steps[-1].end :], [claim for step in steps for claim in step.claims]
             if end is not None and _opens_block(unread):
                 return Verification(reason="unfinished")
-            new = await inquiry.read_text(text, steps[-1].end, earlier, timer)
+            new = await inquiry.read_text(
+                text, steps[-1].end, earlier, timer, answer.truncated and end is None
+            )
             # A number that looks like a wrong citation may still be defined by a footnote at the answer's
             # end.
             if end is not None and any(claim.miscited for claim in new):
