@@ -140,9 +140,14 @@ def _asks_for_facts(sentence: str) -> float:
 
 
 def _asks(text: str, prose: str) -> bool:
+    """Whether `text` is one short line that asks something. `prose` is the same without its literals."""
     if len(text) > MAX_CHARACTERS or "\n" in text:
         return False
-    return prose.endswith(_MARKS) or (not prose.endswith(("X", ":")) and is_factual(Prompt.of(prose)))
+    if prose.endswith(_MARKS):
+        return True
+    # A line that ends in a colon or a literal presents material, as in: Explain `x = 1`
+    ends_in_literal = prose.endswith(_MASK) and not text.endswith(_MASK)
+    return not (ends_in_literal or prose.endswith(":")) and is_factual(Prompt.of(prose))
 
 
 def _asks_for_summary(prose: str) -> bool:

@@ -1,10 +1,11 @@
 """The numbers and units of a question, which a paraphrase may spell otherwise but must not change."""
 
+import math
 import re
 from string import digits
 
 from ..text import words
-from ..verify.figures import figures
+from ..verify.figures import Figure, figures
 
 Unit = tuple[str, float]
 """A unit's dimension, such as "length", and its size."""
@@ -48,12 +49,18 @@ def numbers(text: str) -> set[tuple[object, ...]]:
     found = set()
     for figure in figures(text):
         before, after = text[: figure.start][-2:], _WORD_AFTER.match(text[figure.end :].lower())
-        unit = _UNITS.get(before[-1:] if not before[-1:].isalpha() else "") or _UNITS.get(
-            after[1] if after else ""
-        )
+        sign = "" if before[-1:].isalpha() else before[-1:]
+        unit = _UNITS.get(sign) or _UNITS.get(after[1] if after else "")
         is_negative = before.strip() in ("-", "−") and not before.endswith(" ")
-        found.add((figure.minutes[:1] or str(figure.value), figure.parts[-1:], is_negative, unit))
+        found.add((_value_of(figure), is_negative, unit))
     return found
+
+
+def _value_of(figure: Figure) -> object:
+    """What a figure stands for, however it is spelled. A date or a version, such as 3.11.2, is its parts."""
+    if figure.minutes:
+        return figure.minutes[0], "minutes"
+    return figure.parts if math.isnan(figure.value) else f"{figure.value:.15g}"
 
 
 def units(text: str) -> set[Unit]:

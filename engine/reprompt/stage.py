@@ -34,7 +34,7 @@ class Reprompting:
     async def rewrite(self, turn: Turn) -> RepromptReport:
         cache = self._tools.cache
         read = turn.prompt.messages, turn.prompt.documents, sorted(turn.grounding.trusted)
-        key = cache.key(turn.owner, "rewrite", turn.model.name, read)
+        key = cache.key(turn.owner, "rewrite", turn.model.name, turn.budget, read)
         if known := await cache.get(key, RepromptReport):
             return structs.replace(known, cached=True, seconds=0.0)
         run = Rewording(turn, self._tools)

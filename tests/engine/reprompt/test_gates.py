@@ -37,6 +37,10 @@ def read():
     [
         ("Who played 59 times?", "Name the person who played 59 times.", "Who played 59 years?"),
         ("Who won in 1912?", "In 1912, who won?", "Who won in 1921?"),
+        ("What is new in 3.11.2?", "Tell me what is new in 3.11.2.", "What is new in 3.12.2?"),
+        ("Who won on 12.05.2020?", "On 12.05.2020, who won?", "Who won on 13.06.2020?"),
+        ("Who won 2 million?", "Name the winner of 2,000,000.", "Who won 2 billion?"),
+        ("Who is on at 9:30 pm?", "At 21:30, who is on?", "Who is on at 9:30 am?"),
         ("How far is it in miles?", "How many miles away is it?", "How many kilometres away is it?"),
         ("Which gas is 78% of air?", "Name the gas that is 78% of air.", "Name the gas that is 78 of air."),
         ("Which birds can't fly?", "Name the birds that cannot fly.", "Name the birds that can fly."),

@@ -38,6 +38,7 @@ PIECES = [
         ("Was ist die Hauptstadt von Frankreich?", "Was ist die Hauptstadt von Frankreich?"),
         ("法国的首都是哪里？", "法国的首都是哪里？"),
         ("Name the author of Emma.", "Name the author of Emma."),
+        ("who founded SpaceX", "who founded SpaceX"),
         ("Who wrote Emma? Answer in JSON.", "Who wrote Emma?"),
         ("Question: Who wrote Emma?\nAnswer:", "Who wrote Emma?"),
         ("Who sang 'Help! I Need Somebody'?", "Who sang 'Help! I Need Somebody'?"),

@@ -197,6 +197,12 @@ async def test_always_tries_only_the_wordings_that_the_budget_pays_for(budget, c
     assert (len(asked.model.prompts), report.reason) == (calls, reason)
 
 
+async def test_a_rewrite_that_one_budget_refused_is_not_cached_for_a_larger_one():
+    reprompter, prompt = stage(selection="confidence"), Prompt.of("Lyon is old. " * 30 + QUESTION)
+    reports = [await reprompter.rewrite(Turn(prompt, Model(), budget=budget)) for budget in (150, 5000)]
+    assert [each.reason for each in reports] == ["over_budget", "original_best"]
+
+
 async def test_always_goes_on_with_restatements_when_the_paraphraser_fails():
     async def fail_to_rewrite(text):
         if text.startswith("Rewrite"):
