@@ -11,8 +11,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from ..engine.errors import ComeAgainError
+from ..engine.prompt import Message, Prompt
 from ..engine.record import Record, from_row, is_exported
 from ..engine.stages import Model
+from ..runtime.dialects.messages import read_message
 from ..runtime.tables import CONTEXT_COLUMNS, Row, read_records
 from .recordings import Question, Recording, answer_to, record_each
 
@@ -185,15 +187,13 @@ class Answering:
         ]
 
 
-def read_messages(row: Row, system: str | None = None, passage: str = "") -> list[dict[str, str]]:
+def read_messages(row: Row, system: str | None = None, passage: str = "") -> tuple[Message, ...]:
     """Return a row's conversation, or build one from its question, `system` and `passage`."""
     conversation = row.get("messages", "prompt")
     if row.get("messages") is not None or isinstance(conversation, list):
         return _conversation(row, conversation)
     system = row.optional_text("system", "system_prompt") or system
-    question = "\n\n".join(filter(None, (passage, row.text(*QUESTION))))
-    preamble = [{"role": "system", "content": system}] if system else []
-    return [*preamble, {"role": "user", "content": question}]
+    return Prompt.of("\n\n".join(filter(None, (passage, row.text(*QUESTION)))), system).messages
 
 
 def read_label(row: Row) -> bool | None:
@@ -232,8 +232,9 @@ def _case(row: Row, gold_columns: tuple[str, ...], answers: tuple[str, ...], ask
     wrong = read_label(row)
     text = row.optional_text(*answers) if wrong is None else row.text(*answers)
     gold = [alias for column in gold_columns for alias in row.texts(column, separator="|")]
+    messages = read_messages(row, asking.system, _passage(row))
     question = Question(
-        messages=read_messages(row, asking.system, _passage(row)),
+        messages=[{"role": each.role, "content": each.text} for each in messages],
         temperature=asking.temperature,
         max_tokens=asking.max_tokens,
         gold=gold or None,
@@ -251,27 +252,21 @@ def _named(question: Question, text: str | None) -> Question:
     return structs.replace(question, id=name)
 
 
-class _Part(Struct):
-    text: str = ""
-
-
 class _Message(Struct):
+    """What a message in a table must have at least."""
+
     role: str
-    content: str | list[_Part] | None = None
-
-    @property
-    def text(self) -> str:
-        if isinstance(self.content, list):
-            return "\n\n".join(part.text for part in self.content if part.text)
-        return self.content or ""
+    content: str | list[dict[str, Any]] | None = None
 
 
-def _conversation(row: Row, value: Any) -> list[dict[str, str]]:
+def _conversation(row: Row, value: Any) -> tuple[Message, ...]:
+    """Read a cell of chat messages as the proxy reads a request's."""
     try:
-        encoded = value if isinstance(value, str) else msgspec.json.encode(value)
-        messages = msgspec.json.decode(encoded, type=list[_Message])
+        given = msgspec.json.decode(value if isinstance(value, str) else msgspec.json.encode(value))
+        msgspec.convert(given, list[_Message])
     except (ValueError, TypeError, RecursionError) as error:
         raise row.error(f'"messages" must be a JSON list of roles and contents. {error}.') from None
+    messages = tuple(map(read_message, given))
     if not any(message.role == "user" for message in messages):
         raise row.error('"messages" has no message from the user.')
-    return [{"role": message.role, "content": message.text} for message in messages]
+    return messages

@@ -17,11 +17,12 @@ from ..engine.draft import Draft
 from ..engine.errors import ComeAgainError
 from ..engine.findings import Findings
 from ..engine.grading import answers_question
-from ..engine.prompt import Message, Prompt
+from ..engine.prompt import Prompt
 from ..engine.reprompt.pause_token import without_pauses
 from ..engine.stages import Model
 from ..engine.text import words
 from ..engine.verdict import Category
+from ..runtime.dialects.messages import read_message
 
 FORMAT = 1
 # JSON has no -inf, and this is what vLLM and OpenAI write in its place.
@@ -48,8 +49,7 @@ class Question(Struct, kw_only=True):
 
     @property
     def prompt(self) -> Prompt:
-        messages = tuple(Message(message["role"], message["content"]) for message in self.messages)
-        return Prompt(messages, temperature=self.temperature)
+        return Prompt(tuple(map(read_message, self.messages)), temperature=self.temperature)
 
     @property
     def asked(self) -> str:

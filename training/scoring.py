@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct, structs
 
-from ..engine.prompt import Message, Prompt
+from ..engine.prompt import Prompt
 from ..engine.record import Record
 from ..engine.verdict import Verdict
 from ..runtime.guard import Guard
@@ -40,7 +40,7 @@ class AnswerRow(Struct):
             return cls(
                 row.where, name, structs.replace(recorded.prompt, context=context), recorded.text, recorded
             )
-        messages = tuple(Message(message["role"], message["content"]) for message in read_messages(row))
+        messages = read_messages(row)
         # An empty answer is valid model output, and gets a verdict that says it is empty.
         columns = RESPONSE if row.column(*RESPONSE) else ("answer", "text", *RESPONSE)
         answer = row.optional_text(*columns) if row.column(*columns) else row.text(*columns)

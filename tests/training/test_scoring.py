@@ -4,6 +4,8 @@ import json
 import pytest
 
 from comeagain.engine.errors import ComeAgainError
+from comeagain.runtime.dialects import Chat
+from comeagain.training.scoring import read_exchanges
 from support.calibration import recorded_answers, run, tiny_evaluator, write_lines
 
 
@@ -48,6 +50,18 @@ def test_a_table_keeps_formulas_as_text_and_survives_a_row_that_fails(score, tin
         failed, scored = csv.DictReader(file)
     assert (failed["reason"], failed["score"]) == ("error", "")
     assert (scored["prompt"], scored["answer"], scored["error"]) == ("'=1+1", "'@Zoë did.", "")
+
+
+def test_a_rows_messages_are_read_as_the_proxy_reads_them(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": '{"id": "KT-20418"}'}}
+    messages = [
+        {"role": "developer", "content": "The ship sank in 1912."},
+        {"role": "user", "content": [{"type": "text", "text": "When?"}, {"type": "image_url"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Not found."},
+    ]
+    [row] = read_exchanges(write_lines(tmp_path / "rows.jsonl", [{"messages": messages, "answer": "1912."}]))
+    assert row.prompt.messages == Chat({"messages": messages}).prompt(()).messages
 
 
 def test_it_needs_answers_and_never_writes_over_them(score, tmp_path):
