@@ -2,7 +2,7 @@
 
     python -m benchmarks.evidence.prepare DATA OUT
 
-`OUT/dev` gets the rows that are held out for choosing. No test set is read here.
+`OUT/dev` gets the rows that are held out for choosing. No test set's answers or labels are used here.
 """
 
 import gzip
@@ -18,6 +18,8 @@ from typing import Any
 from comeagain.engine.prompt import Prompt
 from comeagain.engine.text import sentences
 from comeagain.training.checker.talk import BUILT_IN, talks_in
+
+from .statements import statement
 
 Json = dict[str, Any]
 
@@ -119,20 +121,20 @@ def _detokenised(text: str) -> str:
     return text
 
 
-def claims_of(rows: Iterable[Json]) -> Iterator[Json]:
+def claims_of(rows: Iterable[Json], longest: int = 2500) -> Iterator[Json]:
     for row in rows:
-        if len("".join(passages_of(row))) < 2500:
+        if len("".join(passages_of(row))) < longest:
             asked = request(row.get("question", ""), passages_of(row))
             yield claim(asked, row["answer"], WRONG if row["wrong"] else "supported")
 
 
 def short_answers(data: Path, in_english: bool) -> Iterator[Json]:
     """SQuAD and XQuAD. A wrong answer is from the passage too, but answers another question, or none."""
-    squad = rows_of(data / "squad_v2_dev_half.jsonl")
-    titles = sorted({row["title"] for row in squad})[:-SQUAD_TEST_ARTICLES]
+    squad = _squad(data)
+    titles = {row["title"] for row in squad}
     asks = defaultdict(list)
     for row in squad:
-        if in_english and row["title"] in titles and row["answers"]:
+        if in_english and row["answers"]:
             asks[row["context"]].append((row["question"], row["answers"][0]["text"]))
     xquad = [row for row in rows_of(data / "questions/xquad.jsonl.gz") if row["category"] in titles]
     english = {row["id"]: row["context"] for row in xquad if row["lang"] == "en"}
@@ -153,13 +155,62 @@ def short_answers(data: Path, in_english: bool) -> Iterator[Json]:
 
 def unanswerable(data: Path) -> Iterator[Json]:
     """SQuAD's questions that the passage seems to answer and does not, among as many that it does."""
-    squad = rows_of(data / "squad_v2_dev_half.jsonl")
-    titles = sorted({row["title"] for row in squad})[:-SQUAD_TEST_ARTICLES]
-    for row in squad:
-        given = row["answers"] or row.get("plausible_answers")
-        if row["title"] in titles and given and given[0]["text"].strip():
+    for row in _squad(data):
+        if given := _given(row):
             asked = request(row["question"], [row["context"]])
-            yield answered(asked, given[0]["text"], "supported" if row["answers"] else WRONG)
+            yield answered(asked, given, "supported" if row["answers"] else WRONG)
+
+
+def statements(data: Path, held_out: bool) -> Iterator[Json]:
+    """SQuAD's answers as sentences. Half of the right ones get a twin with another question's answer."""
+    by_passage = defaultdict(list)
+    for row in _squad(data):
+        if _given(row) and (zlib.crc32(row["context"].encode()) % 10 == 0) == held_out:
+            by_passage[row["context"]].append(row)
+    rng = random.Random(0)
+    for passage, rows in by_passage.items():
+        for row in rows:
+            if sentence := statement(row["question"], _given(row)):
+                asked = request(row["question"], [passage])
+                yield claim(asked, sentence, "supported" if row["answers"] else WRONG)
+                if row["answers"] and (rivals := _rivals(row, rows)) and rng.random() < 0.5:
+                    yield claim(asked, str(statement(row["question"], rng.choice(rivals))), WRONG)
+
+
+def _squad(data: Path) -> list[Json]:
+    """SQuAD's rows, without the articles that are kept for testing."""
+    rows = rows_of(data / "squad_v2_dev_half.jsonl")
+    titles = sorted({row["title"] for row in rows})[:-SQUAD_TEST_ARTICLES]
+    return [row for row in rows if row["title"] in titles]
+
+
+def _given(row: Json) -> str:
+    """A SQuAD question's answer or, if it has none, the words that seem to answer it."""
+    given = row["answers"] or row.get("plausible_answers")
+    return given[0]["text"].strip() if given else ""
+
+
+def _rivals(row: Json, others: Iterable[Json]) -> list[str]:
+    """The answers to other questions that look like this one's, and share no word with it."""
+
+    def shape(text: str) -> tuple[bool, bool]:
+        return any(map(str.isdigit, text)), text.removeprefix("the ")[:1].isupper()
+
+    gold = {word for each in row["answers"] for word in each["text"].lower().split()}
+    alike = (text for text in map(_given, others) if shape(text) == shape(_given(row)))
+    return [text for text in alike if gold.isdisjoint(text.lower().split())]
+
+
+def refchecker(data: Path) -> Iterator[Json]:
+    """Seven models' own mistakes. Passages that RAGTruth's test split has too are left out."""
+    tested = {
+        each[:80] for row in rows_of(data / "evidence/ragtruth_test.jsonl.gz") for each in passages_of(row)
+    }
+    for row in rows_of(data / "evidence/refchecker.jsonl.gz"):
+        passages, answer = passages_of(row), row["answer"].strip()
+        if answer and len("".join(passages)) < 3500 and tested.isdisjoint(each[:80] for each in passages):
+            asked = request(row["question"], passages)
+            yield claim(asked, answer, WRONG) if row["wrong"] else answered(asked, answer, GROUNDED)
 
 
 def general(data: Path) -> Iterator[Json]:
@@ -206,7 +257,14 @@ def main(data: Path, out: Path) -> None:
         "squad": short_answers(data, True),
         "xquad": short_answers(data, False),
         "unanswerable": unanswerable(data),
+        "statements": statements(data, False),
+        "refchecker": refchecker(data),
+        "wice": claims_of(rows_of(data / "evidence/wice.jsonl.gz"), longest=4000),
+        "expertqa": claims_of(
+            row for row in rows_of(data / "evidence/expertqa.jsonl.gz") if row["split"] != "dev"
+        ),
         "general": general(data),
+        "dev/statements": statements(data, True),
         "dev/ragtruth": ragtruth(data, True),
     }
     (out / "dev").mkdir(parents=True, exist_ok=True)

@@ -22,10 +22,8 @@ def for_testing(data: Path) -> dict[str, Callable[[], list[EvidenceCase]]]:
         "ragtruth": lambda: _public(data, "ragtruth_test", _in_first_third),
         "q2": lambda: read_labelled(str(data / "q2.jsonl")),
         "memerag": lambda: _public(data, "memerag", lambda row: row["lang"] != "en"),
-        "refchecker": lambda: _public(data, "refchecker", most=200),
         "mtrag": lambda: _public(data, "mtrag", most=150),
         "tofueval": lambda: _public(data, "tofueval", most=150),
-        "wice": lambda: _public(data, "wice", lambda row: row["split"] == "test", most=150),
     }
 
 
