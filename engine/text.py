@@ -94,9 +94,14 @@ def unescaped(string: str) -> str:
         return string
 
 
+def fold(text: str) -> str:
+    """The text in lower case and with plain apostrophes, as words are compared."""
+    return text.lower().replace("’", "'")
+
+
 def words(text: str) -> list[str]:
     """The words of a text, in lower case. `WORD.finditer` gives their offsets."""
-    return WORD.findall(text.lower().replace("’", "'"))
+    return WORD.findall(fold(text))
 
 
 def function_words(language: str | None = None) -> frozenset[str]:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..text import NUMBER_WORDS
 from ..text import words as words_of
 from ..verdict import Category
 
@@ -18,10 +19,9 @@ _TIME_WORDS = word_set(
     saturday sunday"""
 )
 _NUMBER_WORDS = word_set(
-    """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
-    seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety first second third
-    fourth fifth sixth seventh eighth ninth tenth hundred thousand million billion trillion dozen half"""
-)
+    """first second third fourth fifth sixth seventh eighth ninth tenth hundred thousand million billion
+    trillion dozen half"""
+).union(NUMBER_WORDS)
 _PLACE_WORDS = word_set(
     """avenue bay beach canal canyon cape city coast county desert falls fort gulf island islands isle kingdom
     lake mount mountain mountains mt ocean park peninsula port province republic river road san santa sea

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 from ..answer import Answer
 from ..odds import as_score
 from ..prompt import Prompt
-from ..text import function_words
+from ..text import fold, function_words
 from .probabilities import LEAST_LOGPROB
 from .reading import Fitted, Reading, Rows
 from .statements import Statement, Word
@@ -110,9 +110,9 @@ class KeyWordReading(Reading):
         It is if it names nothing that the steps did not, or if a label such as "Answer:" sets it apart.
         """
         adds_little = len(last.repeated) > len(last.words) and not _names(last)
-        if last.label:
+        if last.has_label:
             before = self._statements[-2]
-            return adds_little or not before.label or (_is_listed(before) and not _is_listed(last))
+            return adds_little or not before.has_label or (_is_listed(before) and not _is_listed(last))
         return adds_little and self._read >= _PROSE_STATEMENTS
 
     def _key_words(self, kind: Kind) -> "KeyWords":
@@ -123,7 +123,7 @@ class KeyWordReading(Reading):
         if kind != "steps":
             return self._names if self._names.words else self._words
         last, first = self._statements[-1], self._reader.first
-        words = [*last.words, *(first[match[0].lower().replace("’", "'")] for match in last.repeated)]
+        words = [*last.words, *(first[fold(match[0])] for match in last.repeated)]
         return KeyWords([word for word in words if word.specific] or words)
 
     def _mean_logprob(self, answer: Answer, end: int | None) -> float:

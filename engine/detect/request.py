@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..claims import find_question
 from ..prompt import Prompt
-from ..text import words
+from ..text import fold, words
 
 SHORT = 320
 """A message with more characters than this may hold a passage."""
@@ -25,11 +25,11 @@ class Supplied:
     """Text that the prompt supplies. It is searched as one string, which is far quicker than splitting it."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self.text = "\n".join(texts).lower()
+        self.text = fold("\n".join(texts))
         self._searched = 0
 
     def holds(self, value: str) -> bool:
-        return next(self.places(value.lower()), None) is not None
+        return next(self.places(fold(value)), None) is not None
 
     def places(self, start: str) -> Iterator[int]:
         """The offsets of the words that begin with `start`.
@@ -60,7 +60,7 @@ class Request:
         if self.follows_up:
             turns = [turn.text for turn in prompt.messages if turn.role == "user"]
             self.asked.update(*(words(_split(turn)[0]) for turn in turns[-1 - _EARLIER_REQUESTS : -1]))
-        options = _OPTION_LIST.search(message[-_OPTION_REACH:]) if ")" in message or "\n" in message else None
+        options = _OPTION_LIST.search(message[-_OPTION_REACH:])
         self.lists_options = options is not None
         if options:
             # Choosing among options is a claim, although its words are in the question.
@@ -87,6 +87,7 @@ class Request:
 
 def _split(message: str) -> tuple[str, str]:
     """What a message asks, and any passage that comes with that."""
+    message = message.strip()
     if len(message) <= SHORT and (len(message) < _SHORTEST_PASSAGE or "\n" not in message):
         return message, ""
     if place := find_question(message):

@@ -11,7 +11,7 @@ from ..answer import AlignedText, Answer, Token
 from ..claims import Claim, ClaimReader, find_question, is_factual
 from ..claims.kinds import request_kind
 from ..prompt import Prompt
-from ..text import WORD, function_words, language_of, words
+from ..text import WORD, fold, function_words, language_of, words
 from ..verdict import Features, is_in_call
 from .probabilities import LEAST_LOGPROB, Probabilities
 from .request import Request
@@ -19,11 +19,12 @@ from .request import Request
 _LEAD_UP = 12
 _LONGEST_ECHO = 400
 _LONGEST_VALUE = 80
-_LABEL = re.compile(r"[*_]*+([^\W\d_]++(?: [^\W\d_]++){0,2}(?: \d{1,2})?)[*_]*+[:：][*_]*+\s*+(?=\S)")
+_LABEL = re.compile(r"[*_]*+[^\W\d_]++(?: [^\W\d_]++){0,2}(?: \d{1,2})?[*_]*+[:：][*_]*+\s*+(?=\S)")
 _WITHIN_NAME = re.compile(r"[ '’.,:/@_–-]?|[.,] | [a-z]{1,3} ")
 _FREE_TEXT = re.compile(r"[\n;=(){}|]|(?<!\S)[a-z]{4,}+ | [a-z]{4,}+(?!\S)|[a-z]/[A-Za-z]")
 _IDENTIFIER = re.compile(r"\S*?\d{3}\S*+")
 _CHOICE = re.compile(r"\b(?:or|oder|ou|o|или)\b|还是|それとも")
+_ANYTHING = re.compile(r"\S+|")
 _UNKNOWN = Token("", math.log(0.5))
 """Stands in for a word that the backend gave no entry for."""
 
@@ -69,8 +70,8 @@ class Statement(Struct, gc=False):
     """The content words that are neither in the question nor earlier in the answer."""
     repeated: list[re.Match[str]] = []
     """The content words that came earlier in the answer."""
-    label: Word | None = None
-    """What stands before a colon at its start, such as "Answer" or "Step 2"."""
+    has_label: bool = False
+    """It opens with a few words and a colon, such as "Answer:" or "Step 2:". They are not among `words`."""
     path: str | None = None
     echo: bool = False
     """It only repeats the question, and `words` holds the repeated words."""
@@ -127,11 +128,8 @@ class StatementReader:
                 statement = self._statement(answer, claim)
                 if not answer.calls_tool or _names_something(statement):
                     self._earliest = self._earliest or claim
-                    statements += (
-                        [statement]
-                        if statement.words or statement.repeated or (statement.label and self.first)
-                        else []
-                    )
+                    if statement.words or statement.repeated or (statement.has_label and self.first):
+                        statements.append(statement)
         # An answer that was cut off while it restated the question has said nothing yet.
         if end is None and not (statements or self.first or answer.calls_tool or answer.truncated):
             return self._echo(answer)
@@ -164,7 +162,7 @@ class StatementReader:
         """Note where each word first occurs in the reasoning. A word copied from there looks certain."""
         self._reasoning = reasoning
         found = list(WORD.finditer(reasoning.text))
-        self._thought = {match[0].lower(): match.span() for match in reversed(found)}
+        self._thought = {fold(match[0]): match.span() for match in reversed(found)}
 
     def _recall(self, word: Word) -> None:
         """Give a word the logprob that it had in the reasoning, if that is lower."""
@@ -180,26 +178,20 @@ class StatementReader:
         text, start = answer.text, claim.start
         statement = Statement(answer, start, claim.end, [], [], path=claim.path)
         if ":" in claim.said[:48] and (label := _LABEL.match(text, start, claim.end)):
-            start = label.end()
-            statement.label = self.word(answer, label, label[1].lower(), label[1].istitle())
+            start, statement.has_label = label.end(), True
         matches = WORD.finditer(text, start, claim.end)
         if claim.silent:
             matches = (m for m in matches if not any(low <= m.start() < high for low, high in claim.silent))
-        asked, has_form_of, first, skipped = (
-            self.request.asked,
-            self.request.has_form_of,
-            self.first,
-            self._skipped,
-        )
+        asked, first, skipped = self.request.asked, self.first, self._skipped
         for match in matches:
             written = match[0]
-            if written in skipped or (word := written.lower().replace("’", "'")) in asked:
+            if written in skipped or (word := fold(written)) in asked:
                 continue
             if word in first:
                 statement.repeated.append(match)
                 continue
             if written.islower() or word == written:
-                if not (specific := word[0].isdigit()) and has_form_of(word):
+                if not (specific := word[0].isdigit()) and self.request.has_form_of(word):
                     continue
             elif (
                 word in skipped
@@ -230,7 +222,7 @@ class StatementReader:
             return []
         self._arguments += tokens
         found = [
-            self.word(call, m, m[0].lower(), True) for m in WORD.finditer(call.text, claim.start, claim.end)
+            self.word(call, m, fold(m[0]), True) for m in WORD.finditer(call.text, claim.start, claim.end)
         ]
         return [Statement(call, claim.start, claim.end, found, path=claim.path)] if found else []
 
@@ -246,7 +238,7 @@ class StatementReader:
         # A function word of one language, such as "war" or "sea", is an answer in another.
         skipped = function_words(language_of(self.request.text) or "en")
         every = [
-            self.word(answer, m, m[0].lower(), m[0] != m[0].lower())
+            self.word(answer, m, fold(m[0]), m[0] != m[0].lower())
             for m in WORD.finditer(answer.text, start, end)
         ]
         content = [word for word in every if word.text not in skipped]
@@ -267,9 +259,6 @@ class StatementReader:
             return False
         question = request.text[slice(*find_question(request.text) or (0, 0))]
         return bool(question) and said[0].text in words(request.text) and request_kind(question) != "polar"
-
-
-_ANYTHING = re.compile(r"\S+|")
 
 
 def _names_something(statement: Statement) -> bool:

@@ -53,6 +53,36 @@ def test_the_less_likely_the_name_the_higher_the_score(rival):
     assert scores == sorted(set(scores))
 
 
+@pytest.mark.parametrize("options", ["A. Mars B. Jupiter", "A: Mars, B: Jupiter", "(a) Mars (b) Jupiter"])
+def test_options_on_one_line_are_a_choice_as_on_several(options):
+    on_one_line, on_two = (Prompt.of(f"Which planet is the largest?{gap}{options}") for gap in " \n")
+    assert score("Jupiter", on_one_line) == score("Jupiter", on_two) < 0.2
+
+
+@pytest.mark.parametrize("request_", [f"{PASSAGE}\nSum up the Zorblat story.", f"Sum up Zorblat.\n{PASSAGE}"])
+def test_white_space_around_a_request_changes_nothing(request_):
+    marked = "It is about Zorblat<0.05> and Queen Astrid."
+    assert score(marked, Prompt.of(f"\n{request_}\n")) == score(marked, Prompt.of(request_))
+
+
+@pytest.mark.parametrize(
+    ("turns", "said", "reasoning"),
+    [
+        (["Who wrote At Swim-Two-Birds?"], "It was O'Nolan.", "Maybe O'Nolan<0.02> did."),
+        (["Who wrote Gulliver's Travels?"], "Gulliver's Travels.", ""),
+        (["Who wrote it?", "O'Nolan did.", "Who wrote it, really?"], "O'Nolan wrote it.", ""),
+    ],
+)
+def test_a_curly_apostrophe_counts_as_a_plain_one(turns, said, reasoning):
+    def found(mark):
+        roles = zip(("user", "assistant", "user"), turns, strict=False)
+        prompt = Prompt(tuple(Message(role, text.replace("'", mark)) for role, text in roles))
+        result = DEFAULT.detect(prompt, answer(said.replace("'", mark), reasoning.replace("'", mark)))
+        return result.score, result.note
+
+    assert found("’") == found("'")
+
+
 def test_doubt_about_a_name_counts_for_more_than_doubt_about_wording():
     assert score("The<0.1> capital of Peru is Lima.") < 0.5 < score("The capital of Peru is Lima<0.1>.")
 
