@@ -1,5 +1,7 @@
 """The `comeagain` command."""
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -61,7 +63,13 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Importing only the command that was named keeps start-up quick.
     named = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
+    # What imports make lasts as long as the process, so searching it for garbage is wasted time, at exit too.
+    gc.disable()
+    app = build_app(named or COMMANDS)
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
     try:
-        build_app(named or COMMANDS)(prog_name="comeagain")
+        app(prog_name="comeagain")
     except ComeAgainError as error:
         sys.exit(f"Error: {error}")

@@ -61,7 +61,7 @@ def decide(
         score=score,
         threshold=threshold,
         calibrated=calibrated,
-        reason=cast(Reason | None, reason),
+        reason=cast("Reason | None", reason),
         action=policy.action,
         detector="+".join(each.name for each in scoring or [detection]),
         features=detection.features,

@@ -23,6 +23,7 @@ from .client import Client
 from .ledger import Entry
 from .relay import Relay
 from .services import Services
+from .store import Store
 
 _FLAGGED = {True: b"true", False: b"false", None: b"unknown"}
 _BYTES_A_TOKEN = 400
@@ -100,6 +101,8 @@ class Guarded:
     identified_at: float = 0.0
     """When the response got its id. Together with the id and the owner, this identifies the record."""
     is_interrupted: bool = False
+    is_stored: bool = False
+    """Whether the store has the finished record."""
 
     async def check_ids(self) -> None:
         """Refuses a Responses request whose ids could reach another key's response, or a blocked one."""
@@ -128,14 +131,17 @@ class Guarded:
 
     async def answer_whole(self) -> None:
         response = await self.exchange.whole()
-        if new_id := await self.identify(response.get("id")):
+        if new_id := await self.identify(response.get("id"), is_checked=not self.exchange.pipeline.deferred):
             response["id"] = new_id
         headers = [header for header in self.exchange.backend.reply_headers if header[0] != b"content-type"]
         headers += [JSON_TYPE, *verdict_headers(response.get(VERDICT_KEY))]
         await self.client.respond(200, headers, codec.encode(response))
 
-    async def identify(self, given: object) -> str | None:
-        """Registers the backend's response id. Returns a new id for the client if that one is taken."""
+    async def identify(self, given: object, is_checked: bool = False) -> str | None:
+        """Registers the backend's response id. Returns a new id for the client if that one is taken.
+
+        The store gets a pending record, or the finished one if every answer `is_checked`.
+        """
         if not (given and isinstance(given, str)):
             return None
         client, ledger, dialect = self.client, self.services.ledger, self.exchange.dialect
@@ -152,27 +158,33 @@ class Guarded:
             self.response_id = await ledger.unique(client.caller.owner, given, self.entry, chosen)
         ledger.note(client.caller.owner, self.response_id, self.entry)
         self.identified_at = time.time()
-        if self.services.store:
-            self.services.store.add(self._without_verdict("pending"))
+        if store := self.services.store:
+            record = self._finished_record(store) if is_checked else self._without_verdict("pending")
+            store.add(record, was_pending=False)
+            self.is_stored = is_checked
         return None if self.response_id == given else self.response_id
 
     def report(self) -> None:
         """Reports the riskiest choice's verdict to the log, store and trace, and all verdicts to metrics."""
         services, client, pipeline = self.services, self.client, self.exchange.pipeline
         services.metrics.count_exchange(pipeline, client.caller.team, self.exchange.backend.refusals)
-        attempts = (attempt for attempt, _ in pipeline.concluded)
-        attempt = max(attempts, key=lambda each: each.verdict.risk, default=None)
-        if attempt:
+        if attempt := self._riskiest():
             self._note(attempt.verdict)
-        if services.store and self.identified_at:
-            keeps_text = services.store.keeps_text
-            record = self._record(attempt, keeps_text) if attempt else self._without_verdict("interrupted")
-            services.store.add(record)
+        if services.store and self.identified_at and not self.is_stored:
+            services.store.add(self._finished_record(services.store))
         if client.trace:
             client.trace.add_exchange(self.exchange, self.response_id)
             if attempt:
                 client.trace.add_verdict(attempt, pipeline.turn.prompt.question, self.response_id)
             client.trace.release()
+
+    def _riskiest(self) -> Attempt | None:
+        attempts = (attempt for attempt, _ in self.exchange.pipeline.concluded)
+        return max(attempts, key=lambda each: each.verdict.risk, default=None)
+
+    def _finished_record(self, store: Store) -> Record:
+        attempt = self._riskiest()
+        return self._record(attempt, store.keeps_text) if attempt else self._without_verdict("interrupted")
 
     def _note(self, verdict: Verdict) -> None:
         self.client.facts.update(
@@ -225,7 +237,7 @@ class Guarded:
 
 
 def verdict_headers(shown: object) -> Headers:
-    if not isinstance(shown, Verdict | Flag):
+    if not isinstance(shown, (Verdict, Flag)):
         return []
     headers = [(b"x-hallucination-flagged", _FLAGGED[shown.flagged])]
     return headers if shown.score is None else [*headers, (b"x-hallucination-score", b"%r" % shown.score)]

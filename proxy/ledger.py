@@ -9,7 +9,7 @@ from ..engine.record import Record
 from ..runtime.errors import ApiError
 from ..runtime.policies import Caller
 from .store import Store, StoreUnavailable
-from .store.database import plain
+from .store.rows import plain
 
 MAX_ENTRIES = 20_000
 _RANDOM_ENOUGH = 24

@@ -11,7 +11,9 @@ from msgspec import structs
 
 from ..runtime.errors import ApiError
 from .schemas import Breakdown, Counts, Errors, Group, Interval, PeriodReport, Point, Report, Trade
-from .store.database import DAY, Database, LabelledRecord, Query, Totals, metadata_of, summed
+from .store.database import DAY, Database
+from .store.queries import LabelledRecord, Query, Totals, summed
+from .store.rows import metadata_of
 
 THRESHOLDS = 100
 MAX_STEPS = 72

@@ -40,7 +40,8 @@ from .schemas import (
     json_schema,
 )
 from .store import Query, Store, StoreUnavailable
-from .store.database import DAY, Lease, Page, Undo
+from .store.database import DAY, Lease, Undo
+from .store.queries import Page
 
 if TYPE_CHECKING:
     from ..runtime.policies import Caller

@@ -131,7 +131,7 @@ def management_api(services: Services) -> FastAPI:
         reply: dict[str, Any] = {VERDICT_KEY: shown}
         if asked.store:
             stored = Guarded(services, request.scope["comeagain.client"], exchange)
-            await stored.identify(f"check-{os.urandom(16).hex()}")
+            await stored.identify(f"check-{os.urandom(16).hex()}", is_checked=True)
             stored.report()
             reply["id"] = stored.response_id
         else:

@@ -13,7 +13,8 @@ from ..engine.prompt import Passage, Prompt, ToolCall
 from ..engine.record import Erasure
 from ..engine.verdict import Verdict
 from .store import Query
-from .store.database import MAX_PAGE, RATE_MINUTES, seconds
+from .store.database import RATE_MINUTES
+from .store.queries import MAX_PAGE, seconds
 
 MAX_COMMENT = 2000
 

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from .dialects.codec import levels
 from .errors import ApiError
 
 SMALL = 64 * 1024
@@ -50,9 +51,4 @@ def footprint(value: Any) -> int:
 
     One emoji makes a string take four bytes a character, and `[]` takes over fifty.
     """
-    size, level = 0, [value]
-    while level:
-        size += sum(map(sys.getsizeof, level))
-        inside = [each for node in level if type(node) is dict for pair in node.items() for each in pair]
-        level = inside + [each for node in level if type(node) is list for each in node]
-    return size
+    return sum(sum(map(sys.getsizeof, level)) for level in levels(value))

@@ -16,8 +16,9 @@ from ..engine.reprompt.worker import Attribute, Formality, Gate, Measure, Pause,
 from ..engine.stages import Reprompter, SharedCache, Work
 from ..models.language import PIPELINE, has_pipeline, load_language, topic_weights
 from ..models.tuned import read_record
+from .rows import Row
 from .settings import RepromptSettings, Settings
-from .tables import Row, read_records
+from .tables import read_records
 
 JOBS = (Gate, Score, Formality, Measure, Pause)
 SETTINGS = (*RepromptSettings.model_fields, "entailment_model", "multilingual_model")

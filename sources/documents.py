@@ -1,4 +1,7 @@
-"""Parses an operator's files into passages, with one parser for each file type."""
+"""Parses an operator's files into passages, with one parser for each file type.
+
+A parser is imported at its first file, since importing them all takes longer than indexing a hundred pages.
+"""
 
 import datetime
 import json
@@ -13,14 +16,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import mammoth
-import openpyxl
-import pptx
-import pypdf
 from bs4.dammit import EncodingDetector
-from openpyxl.utils import column_index_from_string
-from pptx.shapes.group import GroupShape
-from pypdf.errors import FileNotDecryptedError
 
 from ..engine.text import encodable
 from .files import Cells, Unreadable, Warn, csv_rows, decode, find_header, unfenced
@@ -93,6 +89,9 @@ def _html(path: Path, warn: Warn) -> list[Section]:
 
 
 def _pdf(path: Path, warn: Warn) -> list[Section]:
+    import pypdf
+    from pypdf.errors import FileNotDecryptedError
+
     try:
         pages = [page.extract_text() for page in pypdf.PdfReader(path).pages]
     except FileNotDecryptedError:
@@ -214,6 +213,8 @@ def _office(path: Path) -> Iterator[None]:
 
 
 def _docx(path: Path, warn: Warn) -> list[Section]:
+    import mammoth
+
     with _office(path), path.open("rb") as file:
         html = mammoth.convert_to_html(
             file, convert_image=lambda image: [], style_map="p.Title => title:fresh"
@@ -222,6 +223,8 @@ def _docx(path: Path, warn: Warn) -> list[Section]:
 
 
 def _pptx(path: Path, warn: Warn) -> list[Section]:
+    import pptx
+
     sections = []
     with _office(path):
         for number, slide in enumerate(pptx.Presentation(str(path)).slides, 1):
@@ -236,6 +239,8 @@ def _pptx(path: Path, warn: Warn) -> list[Section]:
 
 
 def _shape_texts(shapes: Iterable[Any]) -> Iterator[str]:
+    from pptx.shapes.group import GroupShape
+
     for shape in shapes:
         if isinstance(shape, GroupShape):
             yield from _shape_texts(shape.shapes)
@@ -257,6 +262,8 @@ def _xlsx(path: Path, warn: Warn) -> list[Section]:
 
 def read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:
     """Return each visible sheet's non-blank rows, with their row numbers."""
+    import openpyxl
+
     sheets, room = {}, MOST_CELLS
     with _office(path), closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
@@ -273,6 +280,8 @@ def read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:
 
 def _fill_merged(sheet: Any, rows: list[tuple[int, Cells]], room: int) -> int:
     """Copy each vertically merged cell into the rows it covers. Return what is left of the cell budget."""
+    from openpyxl.utils import column_index_from_string
+
     numbers = [number for number, _ in rows]
     # openpyxl lists merged cells only when it holds the whole sheet in memory.
     with sheet._get_source() as source:

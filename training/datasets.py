@@ -15,7 +15,8 @@ from ..engine.prompt import Message, Prompt
 from ..engine.record import Record, from_row, is_exported
 from ..engine.stages import Model
 from ..runtime.dialects.messages import read_message
-from ..runtime.tables import CONTEXT_COLUMNS, Row, read_records
+from ..runtime.rows import CONTEXT_COLUMNS, Row
+from ..runtime.tables import read_records
 from .recordings import Question, Recording, answer_to, record_each
 
 SYSTEM = "Answer in one short sentence."

@@ -13,8 +13,9 @@ from ..engine.prompt import Prompt
 from ..engine.record import Record
 from ..engine.verdict import Verdict
 from ..runtime.guard import Guard
+from ..runtime.rows import Row
 from ..runtime.settings import Settings
-from ..runtime.tables import Row, read_records
+from ..runtime.tables import read_records
 from . import stored
 from .datasets import PASSAGE, RESPONSE, read_messages, read_recording, records_in
 from .journal import AT_ONCE, patient

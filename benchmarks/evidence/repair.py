@@ -18,7 +18,8 @@ import typer
 from comeagain import Settings
 from comeagain.engine.decision import decide
 from comeagain.engine.policy import Policy
-from comeagain.runtime.tables import Row, read_records
+from comeagain.runtime.rows import Row
+from comeagain.runtime.tables import read_records
 from comeagain.training.calibration import Promise, calibrate
 from comeagain.training.evaluation.repair import measure_repair, outcome_of
 from comeagain.training.labels import LabelledFindings, LabelSet

@@ -18,7 +18,8 @@ from comeagain.engine.prompt import Prompt
 from comeagain.engine.record import Label, Record
 from comeagain.engine.verdict import Features, Span, Verdict
 from comeagain.proxy.store import Query, Store, open_store
-from comeagain.proxy.store.database import DAY, RecordRow
+from comeagain.proxy.store.database import DAY
+from comeagain.proxy.store.rows import RecordRow
 from comeagain.proxy.store.sql import SqlDatabase
 from comeagain.runtime.settings import Settings
 

@@ -22,8 +22,9 @@ from comeagain.engine.reprompt.gates import HEADS, gate, keeps_meaning
 from comeagain.engine.text import language_of
 from comeagain.models.entailment import load_entailment
 from comeagain.runtime.reprompt import load_reader
+from comeagain.runtime.rows import Row
 from comeagain.runtime.settings import Settings
-from comeagain.runtime.tables import Row, read_records
+from comeagain.runtime.tables import read_records
 
 PAIRS = Path(__file__).with_name("pairs.tsv")
 LAYERS = [7, 9, 12]

@@ -19,7 +19,8 @@ import typer
 
 from comeagain.engine.grading import is_right
 from comeagain.engine.reprompt.pause_token import without_pauses
-from comeagain.runtime.tables import Row, read_records
+from comeagain.runtime.rows import Row
+from comeagain.runtime.tables import read_records
 
 PAPERS = Path(__file__).parents[2] / "examples" / "papers.toml"
 COUNTERS = ("comeagain_verdicts_total", "comeagain_reprompts_total", "comeagain_unchecked_total")

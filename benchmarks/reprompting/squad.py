@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Literal, NamedTuple
 
-from comeagain.runtime.tables import Row
+from comeagain.runtime.rows import Row
 from comeagain.training.datasets import question_of
 from comeagain.training.recordings import Question
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Container, Iterable
 from functools import cache, lru_cache
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import msgspec
@@ -19,7 +19,7 @@ from ..text import WORD
 
 WEIGHTS = Path(__file__).with_name("network.msgpack.gz")
 
-_TOKEN = re.compile(rf"{WORD.pattern}|[^\w\s]")
+_TOKEN = re.compile(rf"(?=\S)(?:{WORD.pattern}|[^\w\s])")
 _LONGEST_WORD = 24
 _MOST_CHARACTERS = 1000
 _ALIKE = str.maketrans("’？！：，。؟،।、", "'?!:,.?,.,")
@@ -72,8 +72,11 @@ class ClaimClassifier:
     """The classifier of sentences, requests and JSON keys. Each of these tasks has its own `Head`."""
 
     def __init__(self, weights: Weights) -> None:
-        self._rows = {feature: row for row, feature in enumerate(weights.features.split("\n"))}
-        self._vectors = np.frombuffer(weights.vectors, np.int8).reshape(len(self._rows), -1)
+        self._rows = dict(zip(weights.features.split("\n"), count()))
+        self._vectors = weights.vectors
+        self._width = len(weights.vectors) // len(self._rows)
+        # Every pair of a text is looked up, so pairs get a small table that stays in the CPU's cache.
+        self._pairs = {feature: self._vector(feature) for feature in self._rows if " " in feature}
         self._heads = {
             name: (head, np.array(head.weights, np.float32)) for name, head in weights.heads.items()
         }
@@ -82,12 +85,12 @@ class ClaimClassifier:
     def __call__(self, task: str, text: str) -> dict[str, float]:
         """The probability of each of the task's labels."""
         head, weights = self._heads[task]
-        words, rows = [], []
-        for word, its_rows in map(self._word, tokens(text)):
-            words.append(word)
-            rows += its_rows
-        rows += [row for row in map(self._rows.get, pair_features(words)) if row is not None]
-        hidden = np.add.reduce(self._vectors.take(rows, axis=0), dtype=np.float32)
+        read = list(map(self._word, tokens(text)))
+        words = [word for word, _ in read]
+        vectors = [own for _, own in read]
+        vectors += filter(None, map(self._pairs.get, pair_features(words)))
+        matrix = np.frombuffer(b"".join(vectors), np.int8).reshape(-1, self._width)
+        hidden = np.add.reduce(matrix, dtype=np.float32)
         sums = np.maximum(hidden, 0.0).dot(weights).tolist()
         scale = head.scale / math.sqrt(len(words) + 1)
         logits = [total * scale + bias for total, bias in zip(sums, head.biases, strict=True)]
@@ -96,10 +99,14 @@ class ClaimClassifier:
         total = sum(odds)
         return {label: each / total for label, each in zip(head.labels, odds, strict=True)}
 
-    def _read_word(self, token: str) -> tuple[str, list[int]]:
-        """A token's plain form, and the rows of its features' vectors."""
-        features = word_features(token, self._rows)
-        return plain(token), [self._rows[feature] for feature in features if feature in self._rows]
+    def _read_word(self, token: str) -> tuple[str, bytes]:
+        """A token's plain form, and its features' vectors, end to end."""
+        known = (feature for feature in word_features(token, self._rows) if feature in self._rows)
+        return plain(token), b"".join(map(self._vector, known))
+
+    def _vector(self, feature: str) -> bytes:
+        start = self._rows[feature] * self._width
+        return self._vectors[start : start + self._width]
 
 
 @cache

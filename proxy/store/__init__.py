@@ -10,8 +10,9 @@ from pathlib import Path
 from ...engine.errors import ComeAgainError, require_extra
 from ...engine.record import Record
 from ...runtime.settings import Settings
-from .database import DAY, Database, Query, Retention, StoreUnavailable
+from .database import DAY, Database, Retention, StoreUnavailable
 from .failures import Operation
+from .queries import Query
 from .sqlite import IN_MEMORY, SqliteDatabase
 from .store import Store
 

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from ...engine.errors import ComeAgainError
 from ...engine.record import COLUMNS, Record, to_cells, to_row
 from ...runtime.outputs import check_writable
-from .database import seconds
+from .queries import seconds
 
 Format = Literal["jsonl", "csv"]
 

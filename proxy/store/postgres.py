@@ -14,7 +14,8 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...engine.errors import ComeAgainError
 from ...engine.record import Erasure, Record
-from .database import FORMAT_VERSION, Retention, RowRefused, StoreUnavailable, check_version, given_id
+from .database import FORMAT_VERSION, Retention, RowRefused, StoreUnavailable, check_version
+from .rows import given_id
 from .sql import SqlDatabase
 from .sql_records import add_old_metadata
 from .sql_schema import COPY_FORMAT_2_LABELS, SCHEMA, SINCE_FORMAT_3

@@ -23,14 +23,11 @@ from .database import (
     FORMAT_VERSION,
     PRUNE_ROWS,
     RATE_MINUTES,
-    RecordRow,
     Retention,
     StoreUnavailable,
     Undo,
     check_version,
-    given_id,
     is_new,
-    tally,
 )
 from .redis_keys import (
     ADD,
@@ -57,6 +54,7 @@ from .redis_keys import (
 )
 from .redis_queries import RedisQueries
 from .redis_rewrite import rewrite_after_erasure
+from .rows import RecordRow, given_id, tally
 
 _ORIGINS_KNOWN = "comeagain:origins-known"
 TIMEOUT_SECONDS = 1.0

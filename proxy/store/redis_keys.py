@@ -17,7 +17,9 @@ from msgspec import structs
 
 from ...engine.record import Label, Record, encode
 from .bodies import read_body
-from .database import MAX_PAGE, PENDING_SECONDS, RecordRow, plain
+from .database import PENDING_SECONDS
+from .queries import MAX_PAGE
+from .rows import RecordRow, plain
 
 VERSION = "comeagain:format"
 RECORD = b"comeagain:record:"

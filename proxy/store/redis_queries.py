@@ -17,21 +17,8 @@ from msgspec import structs
 
 from ...engine.record import Record
 from . import redis_upgrade
-from .database import (
-    LEASE_SECONDS,
-    MAX_GROUPS,
-    MAX_PAGE,
-    PAGE_BYTES,
-    LabelledRecord,
-    Lease,
-    Page,
-    Query,
-    RecordRow,
-    Totals,
-    plain,
-    summed,
-    twin_suffix,
-)
+from .database import LEASE_SECONDS, Lease
+from .queries import MAX_GROUPS, MAX_PAGE, PAGE_BYTES, LabelledRecord, Page, Query, Totals, summed
 from .redis_keys import (
     INDEXES,
     LABELLED,
@@ -47,6 +34,7 @@ from .redis_keys import (
     record_from,
     row_from,
 )
+from .rows import RecordRow, plain, twin_suffix
 
 _BODIES = 25
 """How many records are fetched at once. A large reply would make a full server evict other records."""

@@ -11,8 +11,9 @@ from typing import Any
 from msgspec import structs
 
 from ...engine.record import Record, encode
-from .database import MAX_PAGE, given_id, twin_suffix
+from .queries import MAX_PAGE
 from .redis_keys import INDEXES, PRELUDE, VERSION, key_of, newest_keys, record_at
+from .rows import given_id, twin_suffix
 
 _FEEDBACK, _VERDICTS = "comeagain:feedback", "comeagain:verdicts"
 

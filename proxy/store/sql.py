@@ -19,16 +19,12 @@ from .database import (
     PRUNE_ROWS,
     RATE_MINUTES,
     Lease,
-    Page,
-    Query,
-    RecordRow,
     Retention,
     Undo,
-    given_id,
     is_new,
-    plain,
-    tally,
 )
+from .queries import Page, Query
+from .rows import RecordRow, given_id, plain, tally
 from .sql_labels import add_label, label_numbers, labels_of, repeat_label
 from .sql_queries import SqlQueries, filters
 from .sql_records import (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import chain
 
 from ...engine.record import Label, counting
-from .database import folded
+from .rows import folded
 from .sql_statements import Execute, insert, marks
 
 

@@ -11,7 +11,9 @@ from typing import Any
 from msgspec import structs
 
 from ...engine.record import Record
-from .database import MAX_GROUPS, PAGE_BYTES, LabelledRecord, Lease, Page, Query, Route, Totals, plain
+from .database import Lease
+from .queries import MAX_GROUPS, PAGE_BYTES, LabelledRecord, Page, Query, Route, Totals
+from .rows import plain
 from .sql_records import OWN_METADATA, READ, WHOLE, read_records
 from .sql_statements import Execute, marks
 

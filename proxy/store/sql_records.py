@@ -8,7 +8,8 @@ from msgspec import structs
 
 from ...engine.record import Record
 from .bodies import read_body
-from .database import ANY_OWNER, MAX_METADATA, RecordRow, metadata_of
+from .database import ANY_OWNER
+from .rows import MAX_METADATA, RecordRow, metadata_of
 from .sql_labels import add_label, labels_of, repeat_label
 from .sql_statements import ROWS_PER_INSERT, Execute, insert, marks
 

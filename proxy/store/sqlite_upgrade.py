@@ -4,7 +4,7 @@ import sqlite3
 
 from ...engine.record import encode
 from .bodies import read_body
-from .database import RecordRow, tally
+from .rows import RecordRow, tally
 from .sql_records import add_counts, add_old_metadata, add_origins, add_rows
 from .sql_schema import COPY_FORMAT_2_LABELS, SCHEMA, SINCE_FORMAT_3
 from .sql_statements import ROWS_PER_INSERT

@@ -14,8 +14,9 @@ from ...engine.record import Erasure, Label, Record
 from ...engine.stages import SharedCache
 from ...engine.verdict import Verdict
 from .bodies import read_body
-from .database import ANY_OWNER, Database, RecordRow, StoreUnavailable, Undo
+from .database import ANY_OWNER, Database, StoreUnavailable, Undo
 from .failures import Failures, Operation
+from .rows import RecordRow
 from .threads import Result, TimeLimit
 from .write_queue import WriteQueue
 
@@ -85,13 +86,14 @@ class Store:
                 )
         self.database.close()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, was_pending: bool = True) -> None:
         """Queues a record without waiting or raising. If the database is down, a bounded backlog is kept.
 
         Add a pending record before its id is given out, so that any worker can label or erase it even if this
         one is killed. The finished record replaces it, and must have the same id, owner and time.
+        A record that is finished by then needs no pending one, and `was_pending=False` saves looking for it.
         """
-        self._queue.add(record)
+        self._queue.add(record, was_pending)
 
     async def flush(self) -> bool:
         """Writes the queued records, and returns whether that succeeded."""

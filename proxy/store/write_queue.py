@@ -11,8 +11,9 @@ from pathlib import Path
 from msgspec import structs
 
 from ...engine.record import Record, encode
-from .database import Database, RecordRow, RowRefused, plain
+from .database import Database, RowRefused
 from .failures import Failures
+from .rows import RecordRow, plain
 from .spool import Spool
 
 BATCH_SECONDS = 0.1
@@ -78,7 +79,7 @@ class WriteQueue:
             for _ in range(left):
                 self._failures.count("write")
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, was_pending: bool) -> None:
         """Queues a record. A finished one replaces the pending one with the same id, owner and time."""
         try:
             bare = record.without_text()
@@ -97,7 +98,7 @@ class WriteQueue:
             if row.is_pending:
                 self._unannounced[key] = time.monotonic() + ANNOUNCE_SECONDS, row
                 return
-            row.was_pending = self._unannounced.pop(key, None) is None
+            row.was_pending = was_pending and self._unannounced.pop(key, None) is None
             self._enqueue(row)
         if not self._added.is_set():
             self._added.set()

@@ -64,6 +64,11 @@ class Dialect(ABC):
         return body | self._logprob_options(alternatives)
 
     @property
+    def trims_logprobs(self) -> bool:
+        """Whether the client wants logprobs, but with fewer alternatives than the backend was asked for."""
+        return self.wanted is not None and self.asked > 0
+
+    @property
     def single_choice(self) -> bool:
         return self.body.get("n") in (None, 1)
 

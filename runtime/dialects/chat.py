@@ -4,15 +4,22 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
-from msgspec import structs
+from msgspec import Raw, structs
 
 from ...engine.prompt import Message, Passage, Prompt, ToolCall
 from ..errors import bad_response
 from . import messages
 from .base import Dialect, count_or_zero
 from .choices import ChoicesDialect
-from .codec import LONG_REPLY, Json
-from .logprobs import Spared, decode_without_logprobs, read_columns, read_entries, trim_columns, trim_entries
+from .codec import Json, decode_raw, decode_reply
+from .logprobs import (
+    decode_without_logprobs,
+    read_columns,
+    read_entries,
+    tokens_in,
+    trim_columns,
+    trim_entries,
+)
 from .stream import ChoiceState
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
@@ -73,8 +80,7 @@ class Chat(ChoicesDialect):
         return self.body | {"messages": messages.with_final_text(self.body["messages"], question)}
 
     def decode(self, data: bytes) -> Json:
-        spares = self.wanted is None or (not self.asked and len(data) > LONG_REPLY)
-        return decode_without_logprobs(data) if spares else super().decode(data)
+        return decode_reply(data) if self.trims_logprobs else decode_without_logprobs(data)
 
     def read_choice(self, choice: Json, lane: ChoiceState, key: str) -> None:
         message = choice.get(key)
@@ -120,9 +126,11 @@ class Chat(ChoicesDialect):
             message.update(dict.fromkeys(thoughts) if self._hides_reasoning else {})
 
     def _read_logprobs(self, choice: Json, logprobs: object, lane: ChoiceState) -> None:
-        if isinstance(logprobs, Spared):
-            lane.draft.tokens += logprobs.tokens
-            choice["logprobs"] = logprobs.written
+        if isinstance(logprobs, Raw):
+            if (tokens := tokens_in(logprobs)) is None:
+                self._read_logprobs(choice, decode_raw(logprobs), lane)
+            else:
+                lane.draft.tokens += tokens
         elif isinstance(logprobs, int | float) and isinstance(delta := choice.get("delta"), dict):
             # Together streams each token with a bare number.
             read_entries(lane.draft, [{"token": delta.get("content"), "logprob": logprobs}])
@@ -130,8 +138,8 @@ class Chat(ChoicesDialect):
             lane.draft.malformed = True
         elif entries := logprobs.get("content"):
             read_entries(lane.draft, entries)
-            if self.wanted is not None and self.asked:
-                trim_entries(entries, self.wanted)
+            if self.trims_logprobs:
+                trim_entries(entries, self.wanted or 0)
         elif logprobs.get("tokens"):
             # Together answers this API in the legacy format.
             read_columns(lane.draft, logprobs)

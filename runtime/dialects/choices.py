@@ -11,7 +11,7 @@ from ..errors import ApiError, ReportedError, bad_response
 from . import codec
 from .base import Dialect, count_or_zero, drop_echoes, show_verdict
 from .codec import Json
-from .stream import ChoiceState, Event, Stream
+from .stream import ChoiceState, Event, Stream, write_frame
 
 _CONTENT_FILTER = ("index", "finish_reason", "content_filter_results", "content_filter_offsets")
 
@@ -120,7 +120,7 @@ class ChoicesStream(Stream):
             payload["id"] = self.new_id
         if self._swapped_usage and payload.get("usage"):
             payload["usage"] = self._swapped_usage
-        return b"%bdata: %b\n\n" % (head, codec.encode(payload))
+        return write_frame(head, codec.encode(payload))
 
     def close(self, last: Event | None, delivery: Delivery) -> list[Event]:
         lane = self._lanes[delivery.choice]

@@ -6,6 +6,8 @@ numbers out of range, and the bare `NaN` and `Infinity` that Python servers send
 
 import json
 import math
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -82,12 +84,24 @@ def decode_reply(data: bytes) -> Json:
     return body
 
 
+def decode_raw(value: msgspec.Raw) -> Any:
+    """Decodes a part of a reply that was left undecoded."""
+    return decode_reply(b'{"value":%b}' % value)["value"]
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """Yields decoded JSON level by level: the value itself, then its keys and values or items, and so on."""
+    level = [value]
+    while level:
+        yield level
+        objects = [node for node in level if type(node) is dict]
+        arrays = [node for node in level if type(node) is list]
+        level = [*chain(*objects, *map(dict.values, objects), *arrays)]
+
+
 def _is_too_deep(body: Json) -> bool:
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    return bool(level)
+    beyond = next(islice(levels(body), MAX_DEPTH, None), ())
+    return any(isinstance(node, dict | list) for node in beyond)
 
 
 def _too_deep() -> ApiError:

@@ -1,7 +1,10 @@
 """Reads logprob entries into tokens, and cuts them back to what the client asked for."""
 
 import re
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import zip_longest
+from operator import getitem
 from typing import Any
 
 import msgspec
@@ -15,67 +18,84 @@ TOKEN_ID = re.compile(r"token_id:[0-9]{1,10}")
 """A token's name under vLLM's `--return-tokens-as-token-ids`."""
 
 _OPENING = 256
-_decode_token = msgspec.json.Decoder(Token).decode
 
 
-class Entries(msgspec.Struct):
+class _Entries(msgspec.Struct):
     """Wraps a list of tokens, since msgspec caches conversions to a struct but not to `list[Token]`."""
 
     content: list[Token]
 
 
-class Spared(msgspec.Struct):
-    """A choice's logprobs as tokens, plus the backend's raw JSON, which can be sent on unchanged."""
-
-    tokens: list[Token]
-    written: msgspec.Raw
-
-
-class _Pieces(msgspec.Struct):
+class _RawEntries(msgspec.Struct):
     content: list[msgspec.Raw]
 
 
-class _Choice(msgspec.Struct):
-    logprobs: msgspec.Raw
+class _Holder(msgspec.Struct):
+    """An object of a reply or an event, with only the fields that lead to logprobs."""
+
+    logprobs: msgspec.Raw = msgspec.Raw()
+    choices: "Sequence[_Holder] | None" = None
+    response: "_Holder | None" = None
+    output: "Sequence[_Holder] | None" = None
+    item: "_Holder | None" = None
+    content: "Sequence[_Holder] | None" = None
+    part: "_Holder | None" = None
+
+    def spans(self, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], msgspec.Raw]]:
+        """Yields the JSON of each `logprobs` that lists tokens, after the path of the object that has it."""
+        if b'"token"' in bytes(memoryview(self.logprobs)[:_OPENING]):
+            yield path, self.logprobs
+        for name in self.__struct_fields__[1:]:
+            if isinstance(inner := getattr(self, name), _Holder):
+                yield from inner.spans(*path, name)
+            elif inner:
+                for index, each in enumerate(inner):
+                    yield from each.spans(*path, name, index)
 
 
-class _Choices(msgspec.Struct):
-    choices: list[_Choice]
+_decode_holder = msgspec.json.Decoder(_Holder).decode
+_decode_entries = msgspec.json.Decoder(_Entries).decode
+_decode_token = msgspec.json.Decoder(Token).decode
 
 
 def decode_without_logprobs(data: bytes) -> Json:
-    """Decodes a whole chat response, with a `Spared` in place of each choice's logprobs.
+    """Decodes a reply or an event, and leaves its logprobs as `msgspec.Raw`, which is encoded unchanged.
 
     Logprobs are most of a response and we use few of their fields, so this saves decoding them all.
     """
+    rest, position = [], 0
     try:
-        spans = [choice.logprobs for choice in msgspec.json.decode(data, type=_Choices).choices]
-        entries = [Spared(_tokens_in(span), span) for span in spans]
+        spans = list(_decode_holder(data).spans())
+        for _, span in spans:
+            # A span does not know its offset. Searching for all of it would cost as much as decoding it.
+            start = data.index(memoryview(span)[:_OPENING], position)
+            if not data.startswith(span, start):
+                raise ValueError("Something else opens as these logprobs do.")
+            rest.append(data[position:start])
+            position = start + len(span)
     except (ValueError, RecursionError):
         return codec.decode_reply(data)
-    rest, position = [], 0
-    for span in map(memoryview, spans):
-        # A span does not know its offset. Searching for all of it would cost as much as decoding it.
-        start = data.index(span[:_OPENING], position)
-        if not data.startswith(span, start):
-            return codec.decode_reply(data)
-        rest.append(data[position:start])
-        position = start + len(span)
     reply = codec.decode_reply(b"null".join((*rest, data[position:])))
-    for choice, own in zip(reply["choices"], entries, strict=True):
-        choice["logprobs"] = own
+    for path, span in spans:
+        holder = reduce(getitem, path, reply)
+        if holder["logprobs"] is not None:
+            # What was cut out was a copy of them, in another field.
+            return codec.decode_reply(data)
+        holder["logprobs"] = span
     return reply
 
 
-def _tokens_in(span: msgspec.Raw) -> list[Token]:
-    if len(span) <= codec.LONG_REPLY:
-        tokens = msgspec.json.decode(span, type=Entries).content
-    else:
-        # Decode token by token, since one long call would hold the GIL and stall the event loop.
-        tokens = [_decode_token(piece) for piece in msgspec.json.decode(span, type=_Pieces).content]
-    if tokens and TOKEN_ID.fullmatch(tokens[0].text):
-        _spell_out(tokens, msgspec.json.decode(span)["content"])
-    return tokens
+def tokens_in(logprobs: msgspec.Raw | bytes) -> list[Token] | None:
+    """Decodes the tokens of a chat choice's logprobs. None if they are not in the usual form."""
+    try:
+        if len(logprobs) <= codec.LONG_REPLY:
+            tokens = _decode_entries(logprobs).content
+        else:
+            # Decode token by token, since one long call would hold the GIL and stall the event loop.
+            tokens = list(map(_decode_token, msgspec.json.decode(logprobs, type=_RawEntries).content))
+    except ValueError:
+        return None
+    return None if tokens and TOKEN_ID.fullmatch(tokens[0].text) else tokens
 
 
 def _spell_out(tokens: list[Token], entries: list[Json]) -> None:
@@ -96,8 +116,13 @@ def give_text(token: Token, text: str) -> None:
 
 def read_entries(draft: Draft, entries: Any) -> None:
     """Adds logprob entries in the chat and Responses format to a draft, or marks it as malformed."""
+    if isinstance(entries, msgspec.Raw):
+        if (tokens := tokens_in(b'{"content":%b}' % entries)) is not None:
+            draft.tokens += tokens
+            return
+        entries = codec.decode_raw(entries)
     try:
-        tokens = msgspec.convert({"content": entries}, Entries).content
+        tokens = msgspec.convert({"content": entries}, _Entries).content
         if tokens and TOKEN_ID.fullmatch(tokens[0].text):
             _spell_out(tokens, entries)
         draft.tokens += tokens

@@ -14,8 +14,8 @@ from ...engine.verdict import Action
 from ..errors import ReportedError, bad_response
 from . import messages
 from .base import Dialect, count_or_zero, drop_echoes, text_or_empty
-from .codec import Json
-from .logprobs import read_entries, trim_entries
+from .codec import Json, decode_reply
+from .logprobs import decode_without_logprobs, read_entries, trim_entries
 from .messages import objects
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -117,6 +117,9 @@ class Responses(Dialect):
         return self.body | {
             "input": question if isinstance(given, str) else messages.with_final_text(given, question)
         }
+
+    def decode(self, data: bytes) -> Json:
+        return decode_reply(data) if self.trims_logprobs else decode_without_logprobs(data)
 
     def read(self, reply: Json) -> list[Draft]:
         if reply.get("status") == "failed" and reply.get("error"):

@@ -12,9 +12,10 @@ from .codec import Json
 from .logprobs import read_entries
 from .messages import objects
 from .responses import Responses, message_item, text_part, text_parts
-from .stream import ChoiceState, Event, Stream
+from .stream import ChoiceState, Event, Stream, write_frame
 
 TEXT_DELTA = "response.output_text.delta"
+_LONG_EVENT = 2000
 _OPENING = frozenset({"response.created", "response.queued", "response.in_progress"})
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})
 _CLOSING = frozenset({"response.output_text.done", "response.content_part.done", "response.output_item.done"})
@@ -33,6 +34,10 @@ class ResponsesStream(Stream):
         """The events that close a text part. They are held, in case a notice must go before them."""
         self._sent = SentOutput()
         self._sequence = 0
+
+    def decode(self, data: bytes) -> Json:
+        # The events that close a text each repeat all of its logprobs.
+        return self._dialect.decode(data) if len(data) > _LONG_EVENT else codec.decode_reply(data)
 
     def read(self, head: bytes, payload: Json) -> Sequence[Event]:
         kind = str(payload.get("type"))
@@ -110,7 +115,7 @@ class ResponsesStream(Stream):
             # Events that we add or withhold must leave neither repeats nor gaps.
             payload["sequence_number"] = self._sequence
             self._sequence += 1
-        return b"%bdata: %b\n\n" % (head, codec.encode(payload))
+        return write_frame(head, codec.encode(payload))
 
     def close(self, last: Event | None, delivery: Delivery) -> list[Event]:
         assert last and last.payload, "This stream is never stopped early."

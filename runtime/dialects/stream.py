@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from msgspec import Struct
+
 from ...engine.delivery import Delivery
 from ...engine.draft import Draft
 from ...engine.stages import Segment, TextFilter
@@ -92,8 +94,7 @@ class ChoiceState:
         self.segment.cuts = self.cuts = []
 
 
-@dataclass(slots=True)
-class Event:
+class Event(Struct):
     """One event of a stream, and the choice that it belongs to."""
 
     head: bytes
@@ -139,7 +140,7 @@ class Stream(ABC):
                     self.fresh += [Event(head, None)] if head else []
                 elif declared := body.startswith(DONE):
                     break
-                elif self._take(head, codec.decode_reply(body), grown):
+                elif self._take(head, self.decode(body), grown):
                     declared = True
                     break
             self.over = declared or not data
@@ -179,6 +180,9 @@ class Stream(ABC):
         envelope = payload.get("response") or payload
         if isinstance(envelope, dict):
             self.usage = envelope.get("usage") or self.usage
+
+    def decode(self, data: bytes) -> Json:
+        return codec.decode_reply(data)
 
     @abstractmethod
     def read(self, head: bytes, payload: Json) -> Sequence[Event]:

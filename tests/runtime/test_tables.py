@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comeagain.engine.errors import ComeAgainError
-from comeagain.runtime.tables import Row, read_records
+from comeagain.runtime.rows import Row
+from comeagain.runtime.tables import read_records
 from support.documents import xlsx
 
 ROWS = [

@@ -22,7 +22,7 @@ from comeagain.engine.reprompt.report import Candidate, RepromptReport
 from comeagain.engine.verdict import Span, Verdict
 from comeagain.engine.verify.report import EvidenceReport, SentenceCheck
 from comeagain.proxy.store import open_store
-from comeagain.proxy.store.database import RecordRow
+from comeagain.proxy.store.rows import RecordRow
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 

@@ -12,7 +12,8 @@ from ...engine.errors import ComeAgainError
 from ...engine.prompt import Message, Prompt
 from ...engine.record import from_row, is_exported
 from ...runtime.dialects.messages import objects, read_message
-from ...runtime.tables import Row, read_records
+from ...runtime.rows import Row
+from ...runtime.tables import read_records
 from .examples import RIGHT, UNKNOWN, WRONG, Example, Labelled, SpanLabel
 
 ANSWERS_A_DRAW = 2

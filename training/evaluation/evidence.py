@@ -17,8 +17,9 @@ from ...engine.stages import Attempt
 from ...engine.text import Range, function_words, language_of, stem, words
 from ...engine.verdict import Verdict
 from ...engine.verify.conversation import pieces_of
+from ...runtime.rows import Row
 from ...runtime.settings import Settings
-from ...runtime.tables import Row, read_records
+from ...runtime.tables import read_records
 from ..datasets import PASSAGE, read_recording
 from ..journal import Journal
 from ..recordings import in_parallel

@@ -15,8 +15,8 @@ from ...engine.policy import Policy, RepromptMode
 from ...engine.stages import Attempt
 from ...engine.verify.report import Label
 from ...runtime import retrieval
+from ...runtime.rows import Row
 from ...runtime.settings import Settings
-from ...runtime.tables import Row
 from ..datasets import question_of
 from ..journal import AT_ONCE, Journal, deliver
 from ..recordings import Question, in_parallel

@@ -15,7 +15,8 @@ from ...engine.reprompt.pause_token import PAUSE
 from ...engine.reprompt.pauses import Tagger, find_sites
 from ...engine.text import sentences
 from ...models.tuned import TuningRecipe
-from ...runtime.tables import Row, read_records
+from ...runtime.rows import Row
+from ...runtime.tables import read_records
 
 # Several system messages, so that what the model learns does not depend on one of them.
 INSTRUCTIONS = ("Answer briefly.", "Reply with a sentence.", "You are a helpful assistant.")

@@ -10,7 +10,7 @@ import pytest
 
 from comeagain.engine.record import Erasure
 from comeagain.proxy.store import Query, open_store, read, sql
-from comeagain.proxy.store.database import RecordRow
+from comeagain.proxy.store.rows import RecordRow
 from comeagain.runtime.settings import Settings
 from support.proxy import wait_until
 from support.stores import fill, record

@@ -276,7 +276,7 @@ def test_no_filter_or_count_gives_away_a_verdict_that_is_not_exposed(holders):
 
 
 def test_the_sample_favours_no_verdict_and_survives_other_labels(holders, monkeypatch):
-    monkeypatch.setattr("comeagain.proxy.store.database.random", random.Random(0))
+    monkeypatch.setattr("comeagain.proxy.store.rows.random", random.Random(0))
     reviewer, *_ = holders([of("sales", str(n), flagged=n < 300, age=n) for n in range(1000)])
     drawn = reviewer.ids("sample", limit=200)
     assert 45 < sum(int(name) < 300 for name in drawn) < 75

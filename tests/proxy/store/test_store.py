@@ -28,7 +28,8 @@ from comeagain.proxy.store import (
     write_queue,
 )
 from comeagain.proxy.store import store as store_module
-from comeagain.proxy.store.database import DAY, PENDING_SECONDS, RecordRow, Undo
+from comeagain.proxy.store.database import DAY, PENDING_SECONDS, Undo
+from comeagain.proxy.store.rows import RecordRow
 from comeagain.runtime.settings import Settings
 from support.proxy import free_port, wait_until
 from support.servers import redis_server
