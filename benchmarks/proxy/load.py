@@ -4,15 +4,21 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import httptools
-from servers import KEY
+from answers import MODEL, TAG, new_tags
+from servers import KEY, Server
+
+CHAT = "/v1/chat/completions"
+
+_TAGS = new_tags()
+_STORE_SECONDS = 0.25
 
 
 @dataclass
 class Timings:
-    seconds: float = 0.0
     latencies: list[float] = field(default_factory=list)
     first_tokens: list[float] = field(default_factory=list)
     last_body: bytes = b""
@@ -56,20 +62,42 @@ class _Connection(asyncio.Protocol):
             self._done.set_exception(RuntimeError(f"A request failed: {self._timings.last_body[:300]!r}"))
 
 
-async def run_load(port: int, body: dict[str, Any], connections: int, seconds: float) -> Timings:
-    """Each connection sends one request after another until the time is up, and at least one."""
+def asking(question: str, tokens: int, path: str = CHAT, **options: Any) -> dict[str, Any]:
+    """The body of a request to the API at `path`."""
+    if path == "/v1/responses":
+        own = {"input": question, "max_output_tokens": tokens}
+    elif path == "/v1/completions":
+        own = {"prompt": question, "max_tokens": tokens}
+    else:
+        own = {"messages": [{"role": "user", "content": question}], "max_tokens": tokens}
+    return {"model": MODEL, **own, **options}
+
+
+async def run_load(
+    port: int, body: dict[str, Any], connections: int, requests: int, path: str = CHAT
+) -> Timings:
+    """Sends `requests` requests, each with a new word for `TAG`, over this many connections."""
     data = json.dumps(body).encode()
-    head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
     request = f"{head}authorization: Bearer {KEY}\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data
-    timings, loop, began = Timings(), asyncio.get_running_loop(), time.perf_counter()
+    timings, loop, tags = Timings(), asyncio.get_running_loop(), islice(_TAGS, requests)
 
     async def keep_asking() -> None:
         _, connection = await loop.create_connection(lambda: _Connection(timings), "127.0.0.1", port)
-        await connection.exchange(request)
-        while time.perf_counter() - began < seconds:
-            await connection.exchange(request)
+        for tag in tags:
+            await connection.exchange(request.replace(TAG.encode(), tag.encode()))
         connection.transport.close()
 
-    await asyncio.wait_for(asyncio.gather(*(keep_asking() for _ in range(connections))), seconds + 300)
-    timings.seconds = time.perf_counter() - began
+    await asyncio.wait_for(asyncio.gather(*(keep_asking() for _ in range(connections))), 600)
     return timings
+
+
+async def cpu_milliseconds(
+    server: Server, body: dict[str, Any], connections: int, requests: int, path: str = CHAT
+) -> float:
+    """The CPU time that the server spends on one such request."""
+    before = server.cpu_seconds()
+    await run_load(server.port, body, connections, requests, path)
+    # The store writes in the background, and that counts too.
+    await asyncio.sleep(_STORE_SECONDS)
+    return 1000 * (server.cpu_seconds() - before) / requests

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from replay import MODEL
+from answers import MODEL
 
-PEERS = ("litellm[proxy]==1.108.22", "vllm-router==0.1.17")
+LITELLM_VERSION = "1.108.22"
+ROUTER_VERSION = "0.1.17"
 KEY = f"sk-{secrets.token_hex(32)}"
 """LiteLLM needs a key, so every server is sent one, and Come Again checks it too."""
 _START_SECONDS = 180
@@ -37,7 +38,8 @@ class Server:
         return [self.process, *self.process.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+        """Read from Linux's CPU clock of each process, since psutil counts in steps of 10 ms."""
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._family())
 
     def megabytes(self) -> float:
         return sum(process.memory_info().rss for process in self._family()) / 1e6
@@ -96,7 +98,8 @@ def come_again(python: Path, upstream: str, *flags: object) -> Iterator[Server]:
 
 
 @contextmanager
-def litellm(environment: Path, upstream: str) -> Iterator[Server]:
+def litellm(cache: Path, upstream: str) -> Iterator[Server]:
+    environment = environment_with(cache / f"litellm-{LITELLM_VERSION}", f"litellm[proxy]=={LITELLM_VERSION}")
     port, target = (
         free_port(),
         {"model": f"hosted_vllm/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"},
@@ -118,7 +121,8 @@ def litellm(environment: Path, upstream: str) -> Iterator[Server]:
 
 
 @contextmanager
-def vllm_router(environment: Path, upstream: str) -> Iterator[Server]:
+def vllm_router(cache: Path, upstream: str) -> Iterator[Server]:
+    environment = environment_with(cache / f"vllm-router-{ROUTER_VERSION}", f"vllm-router=={ROUTER_VERSION}")
     port = free_port()
     options = [
         "--host",
@@ -134,8 +138,10 @@ def vllm_router(environment: Path, upstream: str) -> Iterator[Server]:
         yield server
 
 
-def environment_with(folder: Path, *requirements: str) -> Path:
-    if not folder.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "-q", *requirements], check=True)
+def environment_with(folder: Path, requirement: str) -> Path:
+    """A virtual environment that has this package. It is made once, and marked as `.ci/run` marks its own."""
+    if not (folder / ".ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-q", requirement], check=True)
+        (folder / ".ready").touch()
     return folder
