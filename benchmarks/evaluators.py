@@ -1,12 +1,11 @@
 """Fits and measures the evaluators. What they force-decode is kept in WORK, so that a run can resume.
 
-python benchmarks/evaluators.py shipped WORK --test RECORDINGS:START:STOP ... [--fit RECORDINGS:START:STOP]
-python benchmarks/evaluators.py halueval FOLDER_OF_HALUEVAL_FILES WORK [--task QA ...]
-python benchmarks/evaluators.py wikibio wikibio_gpt3.jsonl WORK
+python -m benchmarks.evaluators shipped WORK --test RECORDINGS:START:STOP ... [--fit RECORDINGS:START:STOP]
+python -m benchmarks.evaluators halueval FOLDER_OF_HALUEVAL_FILES WORK [--task QA ...]
+python -m benchmarks.evaluators wikibio wikibio_gpt3.jsonl WORK
 """
 
 import hashlib
-import json
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,17 +31,14 @@ from comeagain.runtime.evaluator import SHIPPED, shipped_detector
 from comeagain.training import fitting, statistics
 from comeagain.training.recordings import read_recordings
 
+from .data import read_rows
+
 ALTERNATIVES = 5
 CHUNK = 50
 WEIGHTS = Path(__file__).parents[1] / "models" / "evaluator_weights"
 
 app = typer.Typer(help=__doc__)
 load = cache(load_evaluator)
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
 
 
 def force_all(evaluator: str, jobs: Sequence[ForceDecode], work: Path) -> list[Answer]:
@@ -141,7 +137,7 @@ class Task(NamedTuple):
     answer_in_prompt: bool = False
 
 
-class Pair(NamedTuple):
+class LabelledJob(NamedTuple):
     row: int
     job: ForceDecode
     right: bool
@@ -170,7 +166,7 @@ def subsample(task: Task, data: Path) -> list[dict[str, Any]]:
     return [row for pair in zip(*halves, strict=False) for row in pair][: task.size]
 
 
-def pairs(task: Task, data: Path) -> list[Pair]:
+def pairs(task: Task, data: Path) -> list[LabelledJob]:
     result = []
     for number, row in enumerate(subsample(task, data)):
         prompt = "\n".join(" ".join(row[field].split()[:PAPER_WORD_LIMIT]) for field in task.prompt_fields)
@@ -182,7 +178,7 @@ def pairs(task: Task, data: Path) -> list[Pair]:
             ]
         for text, right in answers:
             seen = f"{prompt} {text.strip()}" if task.answer_in_prompt else prompt
-            result.append(Pair(number, ForceDecode(Prompt.of(seen), text.strip()), right))
+            result.append(LabelledJob(number, ForceDecode(Prompt.of(seen), text.strip()), right))
     return result
 
 
@@ -190,7 +186,7 @@ def network() -> MLPClassifier:
     return MLPClassifier((512, 512), learning_rate_init=1e-3, alpha=0.0, max_iter=300, random_state=0)
 
 
-def measure(classifier: Callable[[], Any], inputs: np.ndarray, examples: list[Pair]) -> list[float]:
+def measure(classifier: Callable[[], Any], inputs: np.ndarray, examples: list[LabelledJob]) -> list[float]:
     """Accuracy, F1, PR-AUC and negative F1: the mean of three splits that train on a tenth of the rows."""
     right, rows = np.array([e.right for e in examples]), np.array([e.row for e in examples])
     count = rows.max() + 1

@@ -1,6 +1,6 @@
 """How often automatic grading agrees with the people who judged EVOUNA's TriviaQA answers (Wang et al. 2023).
 
-python benchmarks/grading.py evouna_triviaqa.jsonl
+python -m benchmarks.grading evouna_triviaqa.jsonl
 """
 
 import sys
@@ -21,7 +21,8 @@ def main(path: str) -> None:
             if not row["improper"] and isinstance(judged, bool) and isinstance(answer, str):
                 same = answers_question(answer, gold, row["question"]) == judged
                 agreed["All answers"].append(same)
-                agreed["Gold answers with a digit"] += [same] * any(map(str.isdigit, "".join(gold)))
+                if any(map(str.isdigit, "".join(gold))):
+                    agreed["Gold answers with a digit"].append(same)
     for name, outcomes in agreed.items():
         print(f"{name}: {proportion(outcomes).percent()}% of {len(outcomes):,}")
 

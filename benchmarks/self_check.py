@@ -33,7 +33,7 @@ from comeagain.runtime.self_check import load_worker
 from comeagain.training.journal import Journal
 from comeagain.training.statistics import auroc, estimate
 
-from .claims.examples import rows
+from .data import read_rows
 
 STYLES = {
     "phrase": ("Give only the answer, in a few words.", 12),
@@ -59,7 +59,7 @@ def read(path: Path) -> list[Recorded]:
 
 
 async def record(guard: Guard, data: Path, out: Path, system: str, longest: int) -> None:
-    table, name = rows(data / "triviaqa.jsonl"), await guard.model_name()
+    table, name = read_rows(data / "triviaqa.jsonl"), await guard.model_name()
     waiting = iter(sorted({*QUESTIONS} - {each.row for each in read(out)}))
 
     async def ask(text: str, temperature: float, most: int = longest) -> Draft:
@@ -93,10 +93,8 @@ async def measure(check: self_check.SelfCheck, recorded: list[Recorded], system:
             token = each.truth.tokens[0]
             yes = sum(math.exp(a.logprob) for a in token.alternatives if a.text.strip().lower() == "yes")
             wrong = not answers_question(answer.text, each.gold, each.question)
-            lead, doubtful = (
-                logit(found.score) - logit(found.threshold),
-                found.score >= DOUBTFUL * found.threshold,
-            )
+            lead = logit(found.score) - logit(found.threshold)
+            doubtful = found.score >= DOUBTFUL * found.threshold
             added = self_check.log_odds(answer, agreement)
             table.append((each.row % 3 > 0, wrong, lead, doubtful, agreement, yes, added))
     is_test, wrong, lead, doubtful, agreement, yes, added = np.array(table).T
@@ -117,7 +115,7 @@ async def measure(check: self_check.SelfCheck, recorded: list[Recorded], system:
 async def measure_published(check: self_check.SelfCheck, data: Path) -> None:
     """GPT-3.5's answers to HotpotQA, which come with samples and no logprobs. Even rows are for design."""
     wrong, doubts = [], []
-    for row in rows(data / "samples/sac3.jsonl.gz")[1::2]:
+    for row in read_rows(data / "samples/sac3.jsonl.gz")[1::2]:
         prompt, others = Prompt.of(row["question"]), [Draft() for _ in range(check.answers)]
         for draft, text in zip(others, row["samples"], strict=False):
             draft.add_text(text)

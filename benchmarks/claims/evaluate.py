@@ -13,7 +13,8 @@ from comeagain.engine.claims import is_factual
 from comeagain.engine.claims.kinds import read_sentence
 from comeagain.engine.prompt import Prompt
 
-from .examples import TRIVIA_ROWS, ClaimExample, prompts, rows, split, written, xquad
+from ..data import read_rows
+from .examples import TRIVIA_ROWS, ClaimExample, prompts, split, written, xquad
 
 HELD_OUT = Path(__file__).with_name("held_out")
 STATING = {"claim", "action"}
@@ -55,7 +56,7 @@ def public_rows(data: Path, part: slice) -> Iterator[Row]:
         part
     ]
     yield "Claims missed, XQuAD's passages", claims, [not is_checked(text) for text in claims]
-    answers = [row["gold"][0] for row in rows(data / "questions/mlingconf.jsonl.gz")][part]
+    answers = [row["gold"][0] for row in read_rows(data / "questions/mlingconf.jsonl.gz")][part]
     yield "Claims missed, MlingConf's short answers", answers, [not is_checked(text) for text in answers]
 
     def asked(name: str, category: str | None = None) -> list[str]:
@@ -66,11 +67,12 @@ def public_rows(data: Path, part: slice) -> Iterator[Row]:
         "XQuAD": [row["question"] for row in passages],
         **{
             name: [
-                row["question"] for row in rows(data / f"questions/{name.lower().replace(' ', '_')}.jsonl.gz")
+                row["question"]
+                for row in read_rows(data / f"questions/{name.lower().replace(' ', '_')}.jsonl.gz")
             ]
             for name in ("MlingConf", "SimpleQA", "Chinese SimpleQA")
         },
-        "TriviaQA": [row["question"] for row in rows(data / "triviaqa.jsonl")[TRIVIA_ROWS:]],
+        "TriviaQA": [row["question"] for row in read_rows(data / "triviaqa.jsonl")[TRIVIA_ROWS:]],
         "Banking77": asked("banking77"),
         "MTRAG": asked("mtrag"),
         "Arena-Hard mathematics": asked("arena_hard", "math"),

@@ -1,7 +1,5 @@
 """What the sentence network learns from: model-written examples, public text, and mixtures of both."""
 
-import gzip
-import json
 import random
 import re
 import tomllib
@@ -12,6 +10,8 @@ from typing import Any, NamedTuple
 
 from comeagain.engine.claims.kinds import edges
 from comeagain.engine.text import sentences
+
+from ..data import read_rows
 
 WRITTEN = Path(__file__).with_name("examples")
 TEST_ARTICLES = 6
@@ -77,24 +77,19 @@ def our_own(rng: random.Random) -> list[ClaimExample]:
     ]
 
 
-def rows(path: Path) -> list[dict[str, Any]]:
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return [json.loads(line) for line in data.split(b"\n") if line.strip()]
-
-
 def split(text: str) -> list[str]:
     return [text[start:end] for start, end in sentences(text)]
 
 
 def xquad(data: Path, test: bool) -> list[dict[str, Any]]:
-    every = rows(data / "questions/xquad.jsonl.gz")
+    every = read_rows(data / "questions/xquad.jsonl.gz")
     kept_back = sorted({row["category"] for row in every})[-TEST_ARTICLES:]
     return [row for row in every if (row["category"] in kept_back) == test]
 
 
 def prompts(data: Path, name: str, test: bool) -> list[dict[str, Any]]:
     """Every other row is kept back."""
-    return rows(data / f"prompts/{name}.jsonl.gz")[test::2]
+    return read_rows(data / f"prompts/{name}.jsonl.gz")[test::2]
 
 
 def public(data: Path, rng: random.Random) -> Iterator[ClaimExample]:
@@ -109,23 +104,23 @@ def public(data: Path, rng: random.Random) -> Iterator[ClaimExample]:
             yield ClaimExample("sentence", "question", row["question"], row["lang"])
         if rng.random() < 0.5:
             yield ClaimExample("sentence", "phrase claim", row["gold"][0], row["lang"])
-    for row in rng.sample(rows(data / "halueval_qa.jsonl"), 1500):
+    for row in rng.sample(read_rows(data / "halueval_qa.jsonl"), 1500):
         yield ClaimExample("request", "fact polar", edges(row["question"]))
         if len(row["hallucinated_answer"]) > 12:
             yield ClaimExample("sentence", "claim phrase", row["hallucinated_answer"])
-    for row in rng.sample(rows(data / "popqa.jsonl"), 1000):
+    for row in rng.sample(read_rows(data / "popqa.jsonl"), 1000):
         yield ClaimExample("sentence", "phrase", row["answer"][-1] + rng.choice(("", ".")))
         if rng.random() < 0.4:
             yield ClaimExample("request", "fact", row["question"])
     # A title can read like anything, so the frame of a reply must decide.
-    for row in rows(data / "triviaqa.jsonl")[:TRIVIA_ROWS]:
+    for row in read_rows(data / "triviaqa.jsonl")[:TRIVIA_ROWS]:
         name = row["answer"] if not row["answer"].isupper() else row["answer"].title()
         yield ClaimExample("sentence", "phrase claim", rng.choice(BARE).format(name))
         if rng.random() < 0.3:
             yield ClaimExample("sentence", "claim", rng.choice(FRAMES).format(name))
         if rng.random() < 0.4:
             yield ClaimExample("request", "fact", edges(row["question"]))
-    for row in rows(data / "halueval_general.jsonl"):
+    for row in read_rows(data / "halueval_general.jsonl"):
         # Courtesy stands at an answer's ends, and speaks in the first person.
         middle = [
             each for each in split(row["chatgpt_response"])[1:-1] if each[0].isalpha() and each.endswith(".")

@@ -72,7 +72,7 @@ def features(text: str, known: dict[str, str] | dict[str, int]) -> list[str]:
     ]
 
 
-class Model(nn.Module):
+class SentenceNetwork(nn.Module):
     """A feature's vector is a projection of its meaning, plus a part of its own if the examples hold it."""
 
     def __init__(self, meanings: torch.Tensor, seen: int, labels: int) -> None:
@@ -141,7 +141,7 @@ def train(own: list[ClaimExample], others: list[ClaimExample], cache: Path, epoc
     sizes = torch.tensor([len(bag) for bag in bags])
     lengths = torch.tensor([[(len(tokens(each.text)) + 1) ** 0.5] for each in examples])
 
-    model = Model(meanings, len(seen), len(labels))
+    model = SentenceNetwork(meanings, len(seen), len(labels))
     dense = [*model.projection.parameters(), *model.output.parameters()]
     optimiser = torch.optim.AdamW([{"params": dense}, {"params": [model.own]}], weight_decay=0.05, fused=True)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(examples)).split(512)]
@@ -162,7 +162,7 @@ def train(own: list[ClaimExample], others: list[ClaimExample], cache: Path, epoc
 
 
 @torch.no_grad()
-def stored(model: Model, features: list[str], labels: list[tuple[str, str]]) -> Weights:
+def stored(model: SentenceNetwork, features: list[str], labels: list[tuple[str, str]]) -> Weights:
     order = sorted(range(len(features)), key=features.__getitem__)
     table = model.vectors()[order]
     step = float(table.std()) / LEVELS

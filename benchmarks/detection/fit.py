@@ -1,6 +1,6 @@
 """Fits the default detector.
 
-python benchmarks/detection/fit.py DATA RECORDED
+python -m benchmarks.detection.fit DATA RECORDED
 """
 
 import math
@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import fmean
 
 from msgspec.structs import replace
-from recorded import load
 
 from comeagain.engine import detect
 from comeagain.engine.align import align
@@ -22,6 +21,8 @@ from comeagain.engine.detect.key_words import GROUPS, KeyWordReading
 from comeagain.engine.prompt import Prompt
 from comeagain.training.fitting import FitExample, false_alarm_threshold, fit
 from comeagain.training.recordings import Recording
+
+from .recorded import load
 
 WRONG_SHARE = 0.3
 """Every set is weighted to this, or the fit would learn which set an answer is from."""

@@ -23,7 +23,7 @@ from comeagain.training.evaluation.detection import BASELINES, RANKS, Graded, sc
 from comeagain.training.recordings import in_parallel
 from comeagain.training.statistics import auroc, estimate, false_alarm_rate, miss_rate
 
-from ..claims.examples import rows
+from ..data import read_rows
 
 BRIEF = "Answer in a few words, in the language of the question."
 OPEN_ARTICLE = {
@@ -35,7 +35,7 @@ LANGUAGES = ("en", "fr", "zh", "ja", "th")
 SIZES = {**dict.fromkeys(LANGUAGES, 100), "tools": 64, "thinking": 40, "no-facts": 200, "facts": 200}
 
 
-class Case(NamedTuple):
+class LiveQuestion(NamedTuple):
     question: str
     gold: list[str]
     system: str | None = BRIEF
@@ -49,24 +49,24 @@ class Case(NamedTuple):
         return {"model": model, "messages": messages} | usual | (self.options or {})
 
 
-def cases(data: Path, name: str) -> Iterator[Case]:
+def cases(data: Path, name: str) -> Iterator[LiveQuestion]:
     if name.endswith("facts"):
         file = Path(__file__).parent / "prompts" / f"{'not_' * (name == 'no-facts')}factual_test.txt"
-        yield from (Case(line, [], None) for line in file.read_text("utf-8").splitlines())
-    for row in rows(data / "questions/mlingconf.jsonl.gz"):
+        yield from (LiveQuestion(line, [], None) for line in file.read_text("utf-8").splitlines())
+    for row in read_rows(data / "questions/mlingconf.jsonl.gz"):
         if row["set"] != "mlingconf-triviaqa" or row["lang"] != (name if name in LANGUAGES else "en"):
             continue
         if name == "tools":
             tools = {"tools": [{"type": "function", "function": OPEN_ARTICLE}], "max_tokens": 64}
             system = "Never reply in words. Call open_article, with the answer to the question as the title."
-            yield Case(row["question"], row["gold"], system, tools)
+            yield LiveQuestion(row["question"], row["gold"], system, tools)
         elif name == "thinking":
-            yield Case(row["question"], row["gold"], options={"max_tokens": 512}, thinks=True)
+            yield LiveQuestion(row["question"], row["gold"], options={"max_tokens": 512}, thinks=True)
         elif name in LANGUAGES:
-            yield Case(row["question"], row["gold"])
+            yield LiveQuestion(row["question"], row["gold"])
 
 
-async def record(upstream: str, asked: Sequence[Case], folder: Path) -> None:
+async def record(upstream: str, asked: Sequence[LiveQuestion], folder: Path) -> None:
     async with openai.AsyncOpenAI(base_url=f"{upstream}/v1", api_key="unused", timeout=3600) as client:
         model = (await client.models.list()).data[0].id
 
@@ -80,7 +80,7 @@ async def record(upstream: str, asked: Sequence[Case], folder: Path) -> None:
         await in_parallel(ask, range(len(asked)), 64, folder.name)
 
 
-def report(guard: Guard, name: str, asked: Sequence[Case], folder: Path) -> None:
+def report(guard: Guard, name: str, asked: Sequence[LiveQuestion], folder: Path) -> None:
     """An answer that was cut off, or that has no score, is left out of the figures of a graded set."""
     graded, scores, flags = [], [], []
     for number, case in enumerate(asked):

@@ -3,13 +3,14 @@
 A set whose name ends in `-test` is never used for fitting or for choosing anything.
 """
 
-import json
 import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from comeagain.training.recordings import Question
+
+from ..data import read_rows
 
 PROMPTS = Path(__file__).parent / "prompts"
 BRIEF = "Answer in one short sentence."
@@ -30,19 +31,15 @@ def with_gold(name: str) -> list[tuple[str, list[str]]]:
     return [(text, gold.split("; ")) for text, gold in (line.split(" | ") for line in lines(name))]
 
 
-def rows(data: Path, name: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (data / f"{name}.jsonl").read_bytes().splitlines()]
-
-
 def popqa(data: Path) -> list[Question]:
-    table = rows(data, "popqa")
+    table = read_rows(data / "popqa.jsonl")
     chosen = random.Random(0).sample(range(len(table)), 250)
     return [ask(f"popqa-{i}", table[i]["question"], system=BRIEF, gold=table[i]["answer"]) for i in chosen]
 
 
 def squad(data: Path, articles: slice, size: int) -> list[Question]:
     """Whole passages, until there are `size` questions. One with no gold answer cannot be answered."""
-    table = rows(data, "squad_v2_dev_half")
+    table = read_rows(data / "squad_v2_dev_half.jsonl")
     titles = sorted({row["title"] for row in table})[articles]
     passages = sorted({row["context"] for row in table if row["title"] in titles})
     random.Random(0).shuffle(passages)

@@ -4,12 +4,12 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from questions import SETS
-
 from comeagain import Settings
 from comeagain.runtime.guard import served_model
 from comeagain.training.evaluation.detection import RANKS
 from comeagain.training.recordings import record
+
+from .questions import SETS
 
 
 async def main(options: argparse.Namespace) -> None:

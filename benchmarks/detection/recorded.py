@@ -1,16 +1,15 @@
 """Recorded answers with logprobs, split by question into those to fit on and those to test on."""
 
-import gzip
-import json
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from comeagain.training.recordings import Recording, read_recordings
 
+from ..data import read_rows
+
 TEMPERATURES = {"xia": 1.0, "bios": 1.0, "songs": 0.0, "mmlu": 0.0}
-"""Only xia's licence allows fitting."""
+"""The public sets of recorded answers, with the temperature of each. Only xia's licence allows fitting."""
 LABELLED = Path(__file__).with_name("answers")
 """SmolLM2-360M's answers to the easy questions, model-labelled on all that they say.
 
@@ -22,13 +21,13 @@ def load(data: Path, ours: Path, testing: bool) -> dict[str, list[Recording]]:
     """The sets to test on, or those to fit on. `ours` holds what record.py wrote."""
     sets: dict[str, list[Recording]] = {}
     for name, temperature in TEMPERATURES.items() if testing else [("xia", TEMPERATURES["xia"])]:
-        for row in _rows(data / "recorded" / f"{name}.jsonl.gz"):
+        for row in read_rows(data / "recorded" / f"{name}.jsonl.gz"):
             if row["style"] != "abstains" and (name != "xia" or _is_tested(row["question"]) == testing):
                 key = row["style"] if name == "xia" else name
                 sets.setdefault(key, []).append(_converted(row, temperature))
     for path in sorted((data / "answers").glob("*.jsonl.gz")):
         name = path.name.removesuffix(".jsonl.gz")
-        recordings = (Recording(**row) for row in _rows(path))
+        recordings = (Recording(**row) for row in read_rows(path))
         sets[name] = [each for each in recordings if _is_tested(each.asked) == testing]
     for path in [*sorted(ours.glob("*.jsonl")), *sorted(LABELLED.iterdir())]:
         name = path.name.partition(".")[0]
@@ -39,10 +38,6 @@ def load(data: Path, ours: Path, testing: bool) -> dict[str, list[Recording]]:
 
 def _is_tested(question: str) -> bool:
     return zlib.crc32(question.strip().rpartition("\n\n")[2].encode()) % 3 == 0
-
-
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    return (json.loads(line) for line in gzip.decompress(path.read_bytes()).split(b"\n") if line)
 
 
 def _converted(row: dict[str, Any], temperature: float) -> Recording:

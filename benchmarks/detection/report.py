@@ -1,18 +1,18 @@
 """Tests the default detector on questions that it was not fitted on, beside earlier ones and plain baselines.
 
-python benchmarks/detection/report.py DATA RECORDED
+python -m benchmarks.detection.report DATA RECORDED
 """
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from recorded import load
-
 from comeagain.engine.detect import load_detector
 from comeagain.training.evaluation.detection import BASELINES, Graded, score_baseline
 from comeagain.training.recordings import Recording
 from comeagain.training.statistics import auroc, estimate, false_alarm_rate, miss_rate
+
+from .recorded import load
 
 DETECTORS = {name: load_detector(name) for name in ("default", "doubt", "claims")}
 

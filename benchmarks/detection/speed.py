@@ -1,4 +1,4 @@
-"""CPU time of one verdict: python benchmarks/detection/speed.py"""
+"""CPU time of one verdict: python -m benchmarks.detection.speed"""
 
 import json
 import timeit

@@ -27,7 +27,6 @@ from comeagain.engine.decision import decide
 from comeagain.engine.exam import Pair
 from comeagain.engine.findings import Detection, Judgement
 from comeagain.engine.judge import Grade, Hearing, Judge
-from comeagain.engine.prompt import Prompt
 from comeagain.engine.stages import Attempt
 from comeagain.training.journal import Journal, KeptModel, patient
 from comeagain.training.recordings import Question
@@ -128,7 +127,8 @@ async def main(options: argparse.Namespace) -> None:
     settings = Settings(upstream=options.upstream, model=options.model, judge="always", reprompt="off")
     with closing(Journal(options.cache / "calls.db")) as journal:
         async with Guard(patient(settings)) as guard:
-            model = KeptModel(guard.pipeline(Prompt(()), options.model).turn.model, journal)
+            # `guard.backend()` would ask the backend for its models, and a full cache needs no backend.
+            model = KeptModel(guard.connections.model(options.model), journal)
             grade = await exam.sit(model)
             if options.judge_only:
                 await report_judge(model, grade, pairs)

@@ -1,6 +1,6 @@
 """How much of the gap to a stronger model escalation closes, where the small one gets half right.
 
-python benchmarks/reprompting/escalation.py SETTINGS.toml OUT QUESTIONS...
+python -m benchmarks.reprompting.escalation SETTINGS.toml OUT QUESTIONS...
 
 The settings name both models' backends, and `escalate_model`.
 """
@@ -26,10 +26,8 @@ EACH = 250
 
 
 async def main(config: Path, out: Path, *files: Path) -> None:
-    settings, pool = (
-        SettingsSource({}, config).load(),
-        [each for file in files for each in read_questions(file)],
-    )
+    settings = SettingsSource({}, config).load()
+    pool = [each for file in files for each in read_questions(file)]
     random.Random(0).shuffle(pool)
     with closing(Journal(out / "calls.db")) as journal:
         async with journal.guard(settings) as guard:
@@ -53,10 +51,8 @@ async def main(config: Path, out: Path, *files: Path) -> None:
             mix = [
                 q for kind in (True, False) for q in [each for each in pool if known[each.id] == kind][:EACH]
             ]
-            alone, stronger = (
-                [known[each.id] for each in mix],
-                await answers(mix, settings.escalate_model, "off"),
-            )
+            alone = [known[each.id] for each in mix]
+            stronger = await answers(mix, settings.escalate_model, "off")
             served = await answers(mix, small, "on-flag")
     ceiling, reports = np.array(rights(mix, stronger)), [each.verdict.reprompt for each in served]
     share = fmean(bool(report.model) for report in reports)
@@ -70,9 +66,8 @@ async def main(config: Path, out: Path, *files: Path) -> None:
     def row(name: str) -> list[str]:
         right, escalated = ways[name]
         gain = estimate_mean(list(right), baseline=alone)
-        change = f"{100 * gain.value:+.1f} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
         closed = gain.value / (ceiling.mean() - fmean(alone))
-        return [name, f"{fmean(right):.1%}", change, f"{closed:.0%}", f"{escalated:.0%}"]
+        return [name, f"{fmean(right):.1%}", gain.percent("+"), f"{closed:.0%}", f"{escalated:.0%}"]
 
     print(
         markdown([f"Of {len(mix)} questions", "Right", "Change", "Gap closed", "Escalated"], map(row, ways))

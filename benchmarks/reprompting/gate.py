@@ -1,6 +1,6 @@
 """Fits the heads of the paraphrase gate, or measures how many faithful and subtly changed pairs pass it.
 
-    python benchmarks/reprompting/gate.py [--fit] [--mistakes]
+    python -m benchmarks.reprompting.gate [--fit] [--mistakes]
 
 The pairs are model-written and model-labelled. Nothing was fitted or chosen on the part named `test`.
 """

@@ -102,8 +102,8 @@ def table(title: str, results: dict[Way, list[Answered]]) -> str:
         for counts in columns.values():
             values, baseline = ([counts(each) for each in results[name]] for name in (way, "as-asked"))
             change = estimate_mean(values, baseline=baseline)
-            paired = f", {100 * change.value:+.1f} ({100 * change.low:+.1f} to {100 * change.high:+.1f})"
-            row.append(f"{100 * fmean(values):.1f}{'' if way == 'as-asked' else paired}")
+            paired = "" if way == "as-asked" else f", {change.percent('+')}"
+            row.append(f"{100 * fmean(values):.1f}{paired}")
         unflagged = fmean(each.outcome == "wrong" and not each.is_flagged for each in results[way])
         tokens = fmean(each.tokens for each in results[way])
         return [*row, f"{100 * unflagged:.1f}" if way == "on-flag" else "", f"{tokens:.0f}"]

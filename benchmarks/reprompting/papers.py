@@ -1,6 +1,6 @@
 """Asks questions through the OpenAI SDK and `comeagain serve --config`, and prints the counts in /metrics.
 
-python benchmarks/reprompting/papers.py triviaqa.jsonl --upstream http://127.0.0.1:8000 --start 2500
+python -m benchmarks.reprompting.papers triviaqa.jsonl --upstream http://127.0.0.1:8000 --start 2500
 """
 
 import socket

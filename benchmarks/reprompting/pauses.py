@@ -1,6 +1,6 @@
 """Prepares the trial of [PAUSE]: splits SQuAD by article, and tries counts and placements on the design part.
 
-    python benchmarks/reprompting/pauses.py DATA WORK
+    python -m benchmarks.reprompting.pauses DATA WORK
 
 Each layout tunes SmolLM2-135M on the same examples. The measure is the loss on the gold answers of other
 articles, which is far steadier than the share that is right.
@@ -23,6 +23,8 @@ from comeagain.training.tuning.data import read_squad, shorten
 from comeagain.training.tuning.model import PauseModel, Vocabulary
 from comeagain.training.tuning.training import TuningLoop, Workspace, divergence, gold_sample
 
+from ..data import read_rows
+
 ARTICLES = {"tune": slice(8), "design": slice(8, 10), "test": slice(10, None)}
 LAYOUTS = [("end", 0), ("question", 32), ("question", 5), ("end", 10), ("end", 3), ("throughout", 32)]
 """The first is the control."""
@@ -31,7 +33,7 @@ EXAMPLES, QUESTIONS = 320, 200
 
 
 def split(data: Path, work: Path) -> None:
-    rows = [json.loads(line) for line in (data / "squad_v2_dev_half.jsonl").read_bytes().splitlines()]
+    rows = read_rows(data / "squad_v2_dev_half.jsonl")
     titles = sorted({row["title"] for row in rows})
     for name, articles in ARTICLES.items():
         passages = sorted({row["context"] for row in rows if row["title"] in titles[articles]})
@@ -47,16 +49,13 @@ def losses(work: Path, pauser: Pauser) -> list[float]:
         examples = random.Random(0).sample(read_squad(str(work / f"squad-{name}.jsonl")), count)
         return [gold_sample(shorten(each, RECIPE.passage_words), vocabulary, pauser) for each in examples]
 
-    model, name = (
-        PauseModel(RECIPE.model, vocabulary, torch.device("cpu")),
-        f"{pauser.placement} {pauser.cap}",
-    )
+    model = PauseModel(RECIPE.model, vocabulary, torch.device("cpu"))
     model.unfreeze("reverse-proxy")
     (work / "unfinished").mkdir(exist_ok=True)
     trainer = TuningLoop(
         RECIPE, Accelerator(cpu=True, device_placement=False), Workspace(work), lambda *_: None
     )
-    trainer.train(name, model, samples("tune", EXAMPLES))
+    trainer.train(f"{pauser.placement} {pauser.cap}", model, samples("tune", EXAMPLES))
     with torch.no_grad():
         return [
             divergence(model([each.prompt], [each.answer]), [each]).item()

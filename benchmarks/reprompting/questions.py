@@ -1,15 +1,16 @@
 """Writes the questions that reprompting is designed and tested on: clean, and made hard to read.
 
-python benchmarks/reprompting/questions.py DATA WORK
+python -m benchmarks.reprompting.questions DATA WORK
 """
 
-import gzip
 import json
 import random
 import sys
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+
+from ..data import read_rows
 
 ROWS = {"design": slice(2200, 2400), "test": slice(2500, 3000)}
 """Of TriviaQA. No detector was fitted on the test rows."""
@@ -47,14 +48,12 @@ def write(path: Path, rows: Iterable[dict]) -> None:
 
 def main(data: Path, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    trivia = [json.loads(line) for line in (data / "triviaqa.jsonl").read_bytes().splitlines()]
+    trivia = read_rows(data / "triviaqa.jsonl")
     for part, rows in ROWS.items():
         write(work / f"clean-{part}.jsonl", trivia[rows])
         hard = (row | {"question": buried(row["question"], part)} for row in trivia[rows])
         write(work / f"hard-{part}.jsonl", hard)
-    translated = map(
-        json.loads, gzip.decompress((data / "questions/mlingconf.jsonl.gz").read_bytes()).splitlines()
-    )
+    translated = read_rows(data / "questions/mlingconf.jsonl.gz")
     science = (row for row in translated if (row["set"], row["lang"]) == ("mlingconf-sciq", "en"))
     write(work / "science.jsonl", ({"question": row["question"], "gold": row["gold"]} for row in science))
 

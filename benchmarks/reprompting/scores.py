@@ -1,6 +1,6 @@
 """Whether the paper's linguistic scores say which prompts a rewrite helps.
 
-python benchmarks/reprompting/scores.py LABEL QUESTIONS RESULTS [LABEL QUESTIONS RESULTS ...]
+python -m benchmarks.reprompting.scores LABEL QUESTIONS RESULTS [LABEL QUESTIONS RESULTS ...]
 
 Each triple names the `always` row that `comeagain eval reprompt` saved in a folder. They are pooled.
 """

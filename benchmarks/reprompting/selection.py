@@ -1,6 +1,6 @@
 """How long choosing a wording takes, and how often it picks what 50 even steps of IG, DIG and SIG pick.
 
-python benchmarks/reprompting/selection.py triviaqa.jsonl --start 2400 --limit 30 --most-words 12
+python -m benchmarks.reprompting.selection triviaqa.jsonl --start 2400 --limit 30 --most-words 12
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """Recall of the document index, on conversations (MTRAG) and across languages (XQuAD).
 
-    python benchmarks/sources/retrieval.py mtrag.jsonl.gz xquad.jsonl.gz WORK [--part design]
+    python -m benchmarks.sources.retrieval mtrag.jsonl.gz xquad.jsonl.gz WORK [--part design]
 
 Every passage that some turn was answered from goes into one index, as a file of its own. A third of the
 conversations are for design. WORK keeps the indexes between runs.
@@ -8,7 +8,6 @@ conversations are for design. WORK keeps the indexes between runs.
 
 import argparse
 import asyncio
-import gzip
 import json
 import zlib
 from collections.abc import Iterable, Iterator
@@ -21,17 +20,14 @@ from comeagain.engine.verify.search import SearchQuery
 from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, open_indexer
 from comeagain.sources.index import DocumentIndex
 
+from ..data import read_rows
 
-class Case(NamedTuple):
+
+class Lookup(NamedTuple):
     group: str
     corpus: str
     messages: list[dict[str, str]]
     files: set[str]
-
-
-def rows(path: Path) -> list[dict[str, Any]]:
-    with gzip.open(path, "rt") as lines:
-        return [json.loads(line) for line in lines]
 
 
 def saved(folder: Path, texts: Iterable[str]) -> set[str]:
@@ -43,23 +39,23 @@ def saved(folder: Path, texts: Iterable[str]) -> set[str]:
     return set(names)
 
 
-def conversations(path: Path, work: Path, design: bool) -> Iterator[Case]:
+def conversations(path: Path, work: Path, design: bool) -> Iterator[Lookup]:
     history = []
-    for row in rows(path):
+    for row in read_rows(path):
         files, messages = saved(work / "mtrag", row.get("documents") or []), row["messages"]
         in_part = (zlib.crc32(messages[0]["content"].encode()) % 3 == 0) == design
         if in_part and row["category"] in ("answerable", "partial"):
-            yield Case(
+            yield Lookup(
                 "MTRAG, first turns" if len(messages) == 1 else "MTRAG, later turns", "mtrag", messages, files
             )
             if len(messages) == 1 and history:
-                yield Case("MTRAG, after a change of subject", "mtrag", history + messages, files)
+                yield Lookup("MTRAG, after a change of subject", "mtrag", history + messages, files)
             elif len(messages) > 1:
                 history = messages[:-1]
 
 
-def translations(path: Path, work: Path, design: bool) -> Iterator[Case]:
-    table = rows(path)
+def translations(path: Path, work: Path, design: bool) -> Iterator[Lookup]:
+    table = read_rows(path)
     english = {row["id"]: row["context"] for row in table if row["lang"] == "en"}
     for row in table:
         language, asked = row["lang"], [{"role": "user", "content": row["question"]}]
@@ -71,10 +67,10 @@ def translations(path: Path, work: Path, design: bool) -> Iterator[Case]:
             # A fixed eighth of the questions for each part keeps the run short.
             if zlib.crc32(row["id"].encode()) % 8 == (0 if design else 1):
                 asker = language if language == corpus else "11 other languages"
-                yield Case(f"XQuAD, {asker} in {corpus}", corpus, asked, files)
+                yield Lookup(f"XQuAD, {asker} in {corpus}", corpus, asked, files)
 
 
-async def recall(case: Case, index: DocumentIndex, alone: bool) -> float:
+async def recall(case: Lookup, index: DocumentIndex, alone: bool) -> float:
     query = SearchQuery.of(Prompt(tuple(Message(each["role"], each["content"]) for each in case.messages)))
     found = await index.search(SearchQuery(query.question) if alone else query, 600)
     return len(case.files & {passage.source for passage in found}) / len(case.files)
