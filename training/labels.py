@@ -1,6 +1,7 @@
 """The input to calibration: labelled answers, with the pipeline's findings on each."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
@@ -101,18 +102,23 @@ class LabelSet:
         else:
             self.left_out[f"unscored ({verdict.reason})"] += 1
 
-    def explain(self, message: str) -> str:
-        """Return `message`, followed by the counts of rows that were left out."""
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in self.left_out.most_common())
-        return f"{message} Left out: {causes}." if causes else message
-
     def error(self, message: str) -> ComeAgainError:
-        return ComeAgainError(self.explain(message))
+        return ComeAgainError(with_left_out(message, self.left_out))
+
+
+def with_left_out(message: str, left_out: Mapping[str, int]) -> str:
+    """Return `message`, followed by a sentence that counts the unused rows by cause, if there are any."""
+    causes = ", ".join(f"{count:,} {cause}" for cause, count in Counter(left_out).most_common())
+    return f"{message} Left out: {causes}." if causes else message
 
 
 def fitting_evaluator(settings: Settings, evaluator: str | None) -> Settings:
-    """Return settings that fit `evaluator`, or none. An evaluator configured for serving is not chosen."""
-    name, file = evaluator and full_name(evaluator), None
+    """Return the settings for calibrating `evaluator`, or the served model's own logprobs if it is None.
+
+    An evaluator that the settings name for serving is calibrated only if it is named here too.
+    """
+    name = evaluator and full_name(evaluator)
+    file = None
     if name and settings.evaluator and full_name(settings.evaluator) == name:
         file = settings.evaluator_detector
     if name and name not in SHIPPED:

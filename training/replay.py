@@ -20,7 +20,7 @@ from ..runtime.policies import Policies
 from ..runtime.settings import Settings
 from . import stored
 from .journal import AT_ONCE, patient
-from .labels import MIN_ROWS
+from .labels import MIN_ROWS, with_left_out
 from .recordings import in_parallel
 from .reports import Curve, Plot, Table, TextReport
 from .statistics import Estimate, proportion
@@ -188,7 +188,7 @@ class Replay:
             rows = [each.row() for each in self.changes[:MOST_LISTED]]
             shown = [name for name in shown if any(row[name] is not None for row in rows)]
             cells = (["" if row[name] is None else str(row[name])[:300] for name in shown] for row in rows)
-            first = f", the first {MOST_LISTED:,}" * (len(self.changes) > MOST_LISTED)
+            first = f", the first {MOST_LISTED:,}" if len(self.changes) > MOST_LISTED else ""
             head = [name.replace("_", " ").capitalize() for name in shown]
             tables[f"{len(self.changes):,} records change{first}"] = [head, *cells]
         styles = {
@@ -220,9 +220,8 @@ class Replay:
 
     def _notes(self) -> list[str]:
         answers, labelled = self.answers, self.labelled
-        notes = [
-            f"Of {len(answers):,} answers, {len(self.changes):,} change. Intervals are 95%.{self.explain()}"
-        ]
+        changed = f"Of {len(answers):,} answers, {len(self.changes):,} change. Intervals are 95%."
+        notes = [with_left_out(changed, self.left_out)]
         if not labelled:
             notes.append("No record has a label, so errors cannot be counted. Label some on the review page.")
         elif all(each.record.sampled for each in labelled):
@@ -247,9 +246,8 @@ class Replay:
             ),
         }
         notes += (f"{count:,} answers {what}." for what, count in counts.items() if count)
-        for policy, model in {
-            (id(each.policy), each.record.model): (each.policy, each.record.model) for each in answers
-        }.values():
+        in_use = {(id(each.policy), each.record.model): each.policy for each in answers}
+        for (_, model), policy in in_use.items():
             detector = _detector(policy)
             if promise := detector.made.get("promise"):
                 notes.append(scope(promise, detector.calibration, policy.setup, policy.threshold))
@@ -258,11 +256,6 @@ class Replay:
                     f"To serve this policy, set a threshold: the detector was not fitted on {model!r}."
                 )
         return list(dict.fromkeys(notes))
-
-    def explain(self) -> str:
-        """Return a sentence that counts the records left out, or "" if there are none."""
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in self.left_out.most_common())
-        return causes and f" Left out: {causes}."
 
 
 async def replay(settings: Settings, records: Sequence[Record]) -> Replay:
@@ -281,7 +274,7 @@ async def replay(settings: Settings, records: Sequence[Record]) -> Replay:
         else:
             result.answers.append(Replayed(each.record, each.policy, each.verdict))
     if not result.answers:
-        raise ComeAgainError(f"No record can be replayed under this policy.{result.explain()}")
+        raise ComeAgainError(with_left_out("No record can be replayed under this policy.", result.left_out))
     return result
 
 

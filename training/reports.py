@@ -14,7 +14,7 @@ from ..engine.verdict import Verdict
 from . import statistics
 from .calibration import FOLDS, Fit
 from .fitting import USUAL_FALSE_ALARMS
-from .labels import LabelSet
+from .labels import LabelSet, with_left_out
 from .stored import acting_score
 
 Point = tuple[float, float]
@@ -74,7 +74,7 @@ class TextReport:
     def text(self, most_rows: int = 12) -> str:
         parts = [_aligned(self.figures), "\n".join(self.notes)]
         for title, rows in self.tables.items():
-            more = "\nThe report has more." * (len(rows) > most_rows + 1)
+            more = "\nThe report has more." if len(rows) > most_rows + 1 else ""
             parts.append(f"{title}\n{_aligned(rows[: most_rows + 1])}{more}")
         return "\n\n".join(parts)
 
@@ -145,7 +145,7 @@ def of_calibration(labels: LabelSet, fit: Fit) -> TextReport:
 def _notes(labels: LabelSet, fit: Fit) -> list[str]:
     answers, promise = labels.answers, fit.promise
     fair, share = sum(each.fair for each in answers), sum(each.is_wrong for each in answers) / len(answers)
-    notes = [labels.explain(f"{len(answers):,} answers, of which {share:.0%} are wrong.")]
+    notes = [with_left_out(f"{len(answers):,} answers, of which {share:.0%} are wrong.", labels.left_out)]
     if labels.is_random:
         notes.append(f"The threshold and the figures rest on the {fair:,} labels of the random sample alone.")
     else:

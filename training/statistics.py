@@ -30,6 +30,7 @@ class Estimate(NamedTuple):
         return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
 
     def percent(self, sign: str = "") -> str:
+        """The figure and its interval in per cent. With a `sign` of "+", a gain shows its sign."""
         return "{:{s}.1f} ({:{s}.1f} to {:{s}.1f})".format(*(100 * each for each in self), s=sign)
 
 

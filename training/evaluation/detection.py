@@ -23,6 +23,7 @@ from ...runtime.settings import Settings
 from .. import statistics
 from ..datasets import Answering, Case
 from ..fitting import FitExample, false_alarm_threshold, fit_logistic
+from ..labels import with_left_out
 from ..recordings import Recording
 from ..statistics import Estimate
 
@@ -204,15 +205,8 @@ def _score(
 def _check_size(labels: list[bool], left_out: Counter[str]) -> None:
     wrong, right = sum(labels), len(labels) - sum(labels)
     if min(wrong, right) < _FEWEST:
-        raise ComeAgainError(
-            f"There are {right} right and {wrong} wrong answers with a score, and measuring needs "
-            f"{_FEWEST} of each. {describe_left_out(left_out)}".strip()
-        )
-
-
-def describe_left_out(left_out: dict[str, int]) -> str:
-    counts = ", ".join(f"{count} ({reason})" for reason, count in left_out.items())
-    return f"Left out: {counts}." if counts else ""
+        found = f"There are {right} right and {wrong} wrong answers with a score"
+        raise ComeAgainError(with_left_out(f"{found}, and measuring needs {_FEWEST} of each.", left_out))
 
 
 async def answer_cases(settings: Settings, cases: Sequence[Case], kept: Path) -> list[Recording]:

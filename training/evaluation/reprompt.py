@@ -43,20 +43,22 @@ SAMPLES = 6
 ASKING = Prompt.of("Ask me a question.")
 
 
-class Result(NamedTuple):
+class TrialResult(NamedTuple):
+    """Whether one way of asking got a right answer, and what it cost."""
+
     right: bool
     extra_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One question and a fresh pipeline. The methods that return a `Result` are the ways of asking it."""
+    """One question and a fresh pipeline. Each method that returns a `TrialResult` is a way of asking it."""
 
     question: Question
     pipeline: Pipeline
     tools: Tools
 
-    async def served(self, mode: RepromptMode, **options: Any) -> Result:
+    async def served(self, mode: RepromptMode, **options: Any) -> TrialResult:
         """Answer as the proxy would, in this reprompting mode and with these options."""
         policy = replace(self.pipeline.policy, reprompt=mode)
         stages = replace(self.pipeline.stages, reprompter=Reprompting(self._tools(**options)))
@@ -66,16 +68,16 @@ class Trial:
             raise ComeAgainError("Reprompting failed, as the log says. Run the command again to go on.")
         return self._result(attempt.answer.text, report.pauses if report else 0)
 
-    async def random(self) -> Result:
+    async def random(self) -> TrialResult:
         """Answer a randomly chosen paraphrase."""
         messages = await self.messages()
         return await self._best_of([random.Random(self.question.id).choice(messages[1:] or messages)])
 
-    async def oracle(self) -> Result:
+    async def oracle(self) -> TrialResult:
         """Count the question as right if any wording is: the upper bound for any selection method."""
         return await self._best_of(await self.messages())
 
-    async def likelihood(self) -> Result:
+    async def likelihood(self) -> TrialResult:
         """Answer the wording whose own tokens have the highest mean logprob."""
         messages, model = await self.messages(), self.pipeline.turn.model
         if len(messages) > 1:
@@ -89,7 +91,7 @@ class Trial:
         drafts = await asyncio.gather(*map(self.pipeline.turn.model.ask, await self.messages()))
         return len({self.question.is_right(draft.answer()[0].text) for draft in drafts}) > 1
 
-    async def resampling(self) -> Result:
+    async def resampling(self) -> TrialResult:
         """If the answer is flagged, sample more and keep the least risky.
 
         This is the baseline for rewording.
@@ -119,7 +121,7 @@ class Trial:
         run, wordings = await self.candidates()
         return [run.reworded(wording) for wording in wordings or [None]]
 
-    async def _best_of(self, messages: Sequence[str]) -> Result:
+    async def _best_of(self, messages: Sequence[str]) -> TrialResult:
         """Ask each message, and return the best result.
 
         The first replaces the client's call, so it costs no extra.
@@ -129,15 +131,15 @@ class Trial:
         others = await asyncio.gather(*map(model.ask, messages[1:]))
         return max(self._result(draft.answer()[0].text) for draft in (*own, *others))
 
-    def _result(self, answer: str, pauses: int = 0) -> Result:
-        return Result(self.question.is_right(answer), self.pipeline.turn.model.spent.tokens + pauses)
+    def _result(self, answer: str, pauses: int = 0) -> TrialResult:
+        return TrialResult(self.question.is_right(answer), self.pipeline.turn.model.spent.tokens + pauses)
 
     def _tools(self, **options: Any) -> Tools:
         """Return tools with these options and an empty cache, so each row pays for its paraphrases."""
         return replace(self.tools, options=replace(self.tools.options, **options), cache=Cache())
 
 
-ROWS: dict[str, Callable[[Trial], Awaitable[Result]]] = {
+ROWS: dict[str, Callable[[Trial], Awaitable[TrialResult]]] = {
     "as-asked": lambda trial: trial.served("off"),
     "random": Trial.random,
     "oracle": Trial.oracle,
@@ -263,6 +265,7 @@ async def _measure(
         return Trial(question, journal.pipeline(guard, question, model, variant=variant), own)
 
     async def one(question: Question) -> None:
+        # If every wording gives the same result, the choice cannot matter, so attribution is skipped.
         is_moot = row.name == "optimal" and not await trial_of(question).wording_matters()
         result = await ROWS[row.name](trial_of(question, **({"attribution_seconds": 0.0} if is_moot else {})))
         bands = measure(question.asked, tag(question.asked)).bands()
@@ -331,10 +334,7 @@ def _qualities(rows: Sequence[SavedResults]) -> Iterator[str]:
 
 
 def _share(values: Sequence[bool]) -> str:
-    if not values:
-        return ""
-    share = estimate_mean(values)
-    return f"{100 * share.value:.1f} ({100 * share.low:.1f} to {100 * share.high:.1f})"
+    return estimate_mean(values).percent() if values else ""
 
 
 def _change(row: SavedResults, base: SavedResults, category: str | None = None) -> str:
@@ -342,5 +342,4 @@ def _change(row: SavedResults, base: SavedResults, category: str | None = None) 
     if not shared:
         return ""
     values, baseline = ([each.outcomes[id].right for id in shared] for each in (row, base))
-    change = estimate_mean(values, baseline=baseline)
-    return f"{100 * change.value:+.1f} ({100 * change.low:+.1f} to {100 * change.high:+.1f})"
+    return estimate_mean(values, baseline=baseline).percent("+")

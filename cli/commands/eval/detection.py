@@ -73,16 +73,17 @@ def _print_json(comparison: "Comparison") -> None:
 
 
 def _print_table(comparison: "Comparison", *, cross_validated: bool) -> None:
-    from ....training.evaluation.detection import RANKS, describe_left_out
+    from ....training.evaluation.detection import RANKS
+    from ....training.labels import with_left_out
 
     table = Table("", *next(iter(comparison.figures.values())), box=None, pad_edge=False)
     for method, metrics in comparison.figures.items():
         table.add_row(method, *(f"{e.value:.3f}\n{e.low:.2f}-{e.high:.2f}" for e in metrics.values()))
     Console(markup=False, highlight=False, emoji=False).print(table)
     fitted = "cross-validated on these answers" if cross_validated else "fitted on the answers given"
-    left_out = describe_left_out(comparison.left_out)
+    size = f"{comparison.answers} answers, {comparison.wrong} of them wrong."
     notes = [
-        f"{comparison.answers} answers, {comparison.wrong} of them wrong. {left_out}",
+        with_left_out(size, comparison.left_out),
         f"Lead in AUROC over {comparison.rival}: {comparison.lead}.",
         f"The detector flags {comparison.false_alarms:.0%} of right answers "
         f"and {1 - comparison.missed:.0%} of wrong ones.",
@@ -92,4 +93,4 @@ def _print_table(comparison: "Comparison", *, cross_validated: bool) -> None:
         notes.append(
             f"WEPR is meant to read {RANKS} alternatives, and these answers have {comparison.ranks}."
         )
-    print("", *map(str.strip, notes), sep="\n")
+    print("", *notes, sep="\n")
