@@ -149,10 +149,8 @@ def calibrate(labels: LabelSet, promise: Promise | None = None, name: str = "det
         detector, threshold = folds[0][0], promise.threshold(scores)
     else:
         checked = [score for score in scores if math.isfinite(score)] or [0.5]
-        detector, threshold = (
-            _fit(labels, answers, adapt),
-            _just_above(fitting.false_alarm_threshold(checked)),
-        )
+        detector = _fit(labels, answers, adapt)
+        threshold = _just_above(fitting.false_alarm_threshold(checked))
     if detector.calibration:
         detector = structs.replace(
             detector, calibration=structs.replace(detector.calibration, threshold=threshold)
@@ -194,9 +192,10 @@ def _fit(labels: LabelSet, answers: Sequence[LabelledFindings], adapt: bool) -> 
 
 
 def _fit_join(examples: Sequence[tuple[list[list[float]], float]]) -> list[float]:
-    """Fit logistic regression on each answer's riskier row, and return the weights, then the bias.
+    """Fit the logistic regression that joins the stages' scores, and return its weights, then its bias.
 
-    The weights are regularised towards the uncalibrated combination of the stages' scores.
+    An answer has one or two rows of inputs, and is scored by the riskier. The weights are regularised
+    towards the uncalibrated combination of the stages' scores.
     """
     rows = np.array([[[*inputs[0], 1.0], [*inputs[-1], 1.0]] for inputs, _ in examples])
     wrong = np.array([label for _, label in examples])

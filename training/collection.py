@@ -77,12 +77,11 @@ class Collector:
         return labels
 
     async def _answer(self, guard: Guard, model: str, policy: Policy, cases: Sequence[Case]) -> list[Case]:
-        alternatives, name = (
-            None if self.settings.evaluator else policy.detector.alternatives,
-            _name_of(policy),
-        )
+        """Have the model answer the cases, through the whole pipeline if the policy reprompts."""
         if not cases:
             return []
+        alternatives = None if self.settings.evaluator else policy.detector.alternatives
+        name = _name_of(policy)
         if policy.setup.reprompt == "off":
             return await self.answering.by_model("Answering", await guard.backend(), alternatives, cases)
 

@@ -125,7 +125,7 @@ def question_of(text: str, gold: Sequence[str], system: str = SYSTEM) -> Questio
 
     Saved results use the id, so the hash must not change.
     """
-    pairs = [("system", system)] * bool(system) + [("user", text)]
+    pairs = [("system", system), ("user", text)] if system else [("user", text)]
     spelled = ", ".join(f"Message(role={role!r}, text={content!r})" for role, content in pairs)
     name = hashlib.sha256(f"({spelled}{',' * (len(pairs) == 1)})".encode()).hexdigest()[:16]
     return Question(

@@ -21,7 +21,10 @@ from .labels import MIN_PER_CLASS, MIN_ROWS, LabelledFindings, LabelSet, logprob
 
 
 def from_records(settings: Settings, records: Sequence[Record], team: str | None = None) -> LabelSet:
-    """Build labels for the configured policy if enough records match it, or else for the best-covered policy.
+    """Build labels from the records that have feedback.
+
+    The labels are for the configured policy if enough records were served under it. Otherwise they are for
+    whichever policy the most records were served under.
 
     Once the review page's random sample has enough labels, only those set the threshold.
     """
@@ -77,7 +80,8 @@ def _only_model(records: Sequence[Record]) -> str:
 def _under(policy: Policy, groups: dict[Setup | None, list[Record]]) -> LabelSet:
     """Build the labels that are valid under `policy`, from records grouped by the setup that served them.
 
-    A group is used whole or not at all, since the records that happen to convert are not a fair sample.
+    A group is used whole or not at all. Those of its records that happen to have every finding that the
+    policy needs would not be a fair sample.
     """
     labels, wanted = LabelSet("feedback", policy), policy.setup
     for setup, records in groups.items():
@@ -105,6 +109,7 @@ def _under(policy: Policy, groups: dict[Setup | None, list[Record]]) -> LabelSet
 
 
 def _was_passed_over(record: Record) -> bool:
+    """Whether a stage was skipped because the request fell outside `sample`."""
     return any(each and each.reason == "not_sampled" for each in structs.astuple(stored.findings_of(record)))
 
 

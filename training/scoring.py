@@ -68,15 +68,14 @@ class ScoredRow(Struct):
     def cells(self) -> dict[str, Any]:
         """Return the result as a row for CSV output."""
         verdict = self.verdict
-        doubtful = "; ".join(span.text or "" for span in verdict.spans)
-        judged = (
-            verdict.flagged,
-            verdict.score,
-            verdict.reason,
-            doubtful,
-            verdict.evidence and verdict.evidence.label,
-        )
-        return self._texts() | dict(zip(COLUMNS[3:], (*judged, self.error), strict=True))
+        return self._texts() | {
+            "flagged": verdict.flagged,
+            "score": verdict.score,
+            "reason": verdict.reason,
+            "doubtful": "; ".join(span.text or "" for span in verdict.spans),
+            "evidence": verdict.evidence and verdict.evidence.label,
+            "error": self.error,
+        }
 
     def _texts(self) -> dict[str, Any]:
         own = self.exchange

@@ -185,7 +185,11 @@ class Rejudging:
 def _evidence_under(
     policy: Policy, old: Setup, findings: Findings
 ) -> tuple[Verification | None, Verification | None] | None:
-    """Return (verification, objection) under `policy`, or None if the evidence check must run again."""
+    """Return the stored evidence findings as `policy` would have them, or None if the check must run again.
+
+    They are the verification, which read trusted evidence, and the objection, which read evidence that may
+    flag an answer but not clear it.
+    """
     new, verification, objection = policy.setup, findings.verification, findings.objection
     if new.evidence == "off":
         return None, None
@@ -196,12 +200,10 @@ def _evidence_under(
     origins = {origin for each in (verification, objection) if each for origin in each.report.origins}
     if reason := reason_to_skip("evidence", findings, policy, holds_evidence=bool(origins & IN_REQUEST)):
         return Verification.skipped(reason), None
-    same_sources = (new.trusted, new.index, new.evidence is None) == (
-        old.trusted,
-        old.index,
-        old.evidence is None,
-    )
-    if not (same_sources and new.checks_like(old)) or (verification and not _ran(verification, policy)):
+    same_sources = (new.trusted, new.index) == (old.trusted, old.index)
+    same_default = (new.evidence is None) == (old.evidence is None)
+    is_alike = same_sources and same_default and new.checks_like(old)
+    if not is_alike or (verification and not _ran(verification, policy)):
         return None
     if objection and not policy.distrusted:
         return objection, None
@@ -210,7 +212,7 @@ def _evidence_under(
     # Some evidence was trusted, but may now only count against the answer. The stored finding is reusable
     # only if all of it is such evidence, since the rest was never checked alone.
     if origins <= policy.distrusted and not new.grounded:
-        return (new.evidence and Verification.skipped("no_evidence")) or None, verification
+        return (Verification.skipped("no_evidence") if new.evidence else None), verification
     return None
 
 

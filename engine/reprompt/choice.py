@@ -46,14 +46,14 @@ def lowest_risk(
 
 
 def _margin(verdict: Verdict) -> float | None:
-    """Log-odds above the answer's own threshold, since answers of different kinds have different ones."""
+    """How far a score is above its own threshold, in log-odds. Thresholds differ by the kind of answer."""
     return None if verdict.score is None else logit(verdict.score) - logit(verdict.threshold)
 
 
 def _echoes(question: str, answer: str) -> bool:
     """Whether an answer repeats most of the question and adds nothing.
 
-    Naming one option repeats too little.
+    An answer that names one of the question's options is no echo, since it repeats less than half.
     """
     language = language_of(question)
     asked, said = (

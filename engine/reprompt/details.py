@@ -39,7 +39,10 @@ def keeps_details(question: str, paraphrase: str, language: str | None = "en") -
 
 
 def _same_units(before: set[Unit], after: set[Unit]) -> bool:
-    """Whether the units agree. A unit of time may become a word such as "monthly", but not another unit."""
+    """Whether the units agree.
+
+    A unit of time may be missing on one side, since "each month" can become "monthly". It may not change.
+    """
     changed = before ^ after
     return all(kind == "time" for kind, _ in changed) and (changed <= before or changed <= after)
 

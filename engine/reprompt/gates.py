@@ -12,6 +12,7 @@ from .details import keeps_details
 from .report import Candidate, Rejection
 
 MIN_EDITS = 3
+"""The fewest words in which a paraphrase must differ from the question."""
 MIN_ENTAILMENT = 0.5
 BARE_ENTAILMENT = 0.95
 """The least entailment for a model without a `LinearProbe`.
@@ -26,9 +27,9 @@ Reader = Callable[[Sequence[Pair], bool], list[PairScores]]
 
 @cache
 def shipped_heads() -> dict[str, LinearProbe]:
-    """The shipped heads, by model name.
+    """The classifiers that we fitted on each entailment model's hidden layers, by model name.
 
-    A pair's meaning has changed if the doubts of its two directions sum to more than zero.
+    Each gives a `doubt` for one direction of a pair. The meaning has changed if the two sum to over zero.
     """
     return msgspec.json.decode(HEADS.read_bytes(), type=dict[str, LinearProbe])
 
@@ -57,10 +58,12 @@ def gate(question: str, paraphrases: Sequence[str], read: Reader) -> list[Candid
 def keeps_meaning(ways: Sequence[PairScores]) -> bool:
     """Whether a paraphrase means the same as the question, given the entailment in both directions."""
     doubt, least = sum(way.doubt for way in ways), min(way.entailment for way in ways)
+    # A model without a classifier gives a doubt of exactly zero.
     return doubt <= 0 and least >= (MIN_ENTAILMENT if doubt else BARE_ENTAILMENT)
 
 
 def _screen(question: str, paraphrase: str, language: str | None) -> Rejection | None:
+    """The exact rule that rejects a paraphrase, if any does."""
     if not paraphrase or len(paraphrase) > 2 * len(question) + 40:
         return "not_a_rewording"
     if word_edits(question, paraphrase) < MIN_EDITS:

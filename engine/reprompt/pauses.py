@@ -93,13 +93,18 @@ def concreteness(words: Sequence[TaggedWord]) -> float:
 
 
 COUNTS: dict[Band, int] = {"high": 2, "mid": 5, "low": 10}
+"""How many pauses follow a chunk of words, by the band of its abstractness."""
 
 DEFAULT_CUTS = Cuts(0.0176, 0.2898)
-"""What the quick preset of `comeagain tune` fitted on SQuAD and CommonsenseQA."""
+"""The bands of abstractness, as the quick preset of `comeagain tune` fits them on SQuAD and CommonsenseQA."""
 DEFAULT_CAP = 32
 
 Placement = Literal["throughout", "question", "end"]
-"""After any preposition or conjunction, as in the paper; after those of the question; or all at the end."""
+"""Where pauses go.
+
+`throughout` is after any preposition or conjunction, as in the paper. `question` is after those of the
+question alone. `end` is all at the end of the message.
+"""
 
 
 class Site(NamedTuple):

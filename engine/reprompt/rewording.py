@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from ..errors import BackendError
-from ..stages import SharedCache, Tokenized, Turn, Work
+from ..stages import Result, SharedCache, Tokenized, Turn, Work
 from .layouts import layouts
 from .message import SplitMessage, buried_question, rewordable_question, whole_as_question
 from .paraphrase import paraphrase, restate
@@ -76,12 +76,12 @@ PARAPHRASING_SHARE = 0.75
 MARKUP_TOKENS = 16
 """The tokens of the context window that are kept free for each message's markup."""
 ANSWER_TOKENS = 256
+"""The tokens of the context window that are kept free for the answer."""
 FIRST_TOKENS = 4
+"""How many tokens of an answer give the confidence in a wording."""
 CHARACTERS_A_TOKEN = 4
 INFORMAL = 65.0
 """The formality score up to which a long message counts as chat."""
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -120,24 +120,26 @@ class Rewording:
         self.report = RepromptReport()
         self.complete = True
         """False if a temporary failure cost some result, in which case the outcome is not cached."""
-        self.turn, self._tools = turn, tools
+        self.turn = turn
+        self._tools = tools
+        self._options = tools.options
         self._question: SplitMessage | None = None
-        self._may_paraphrase = self._set_apart = False
+        self._may_paraphrase = False
+        self._set_apart = False
+        """The question was found amid chat, which other wordings quote before it as background."""
         self._rearranged: dict[str, str] = {}
         """The whole message of each layout, by its candidate's kind."""
         self.expires = time.monotonic() + tools.options.deadline
 
-    async def original(self, dig: bool = False) -> list[Candidate]:
-        """The message's question as a list of one candidate, or an empty list.
+    async def original(self, in_chat: bool = False) -> list[Candidate]:
+        """Find the message's question, and return it as a list of one candidate, or an empty list.
 
-        With `dig`, a question inside a long chatty message is looked for too.
+        With `in_chat`, a question inside a long chatty message is looked for too.
         """
-        buried = await self._buried() if dig and self._tools.options.has_models else None
+        buried = await self._buried() if in_chat and self._options.has_models else None
         question = buried or await asyncio.to_thread(rewordable_question, self.message)
-        self._may_paraphrase, self._set_apart = (
-            question is not None,
-            bool(buried) and not self._tools.options.drop_chat,
-        )
+        self._may_paraphrase = question is not None
+        self._set_apart = buried is not None and not self._options.drop_chat
         self._question = question or whole_as_question(self.message)
         return self._noted([Candidate(text=self._question.text, original=True)] if self._question else [])
 
@@ -156,7 +158,7 @@ class Rewording:
             return []
         text = self._question.text
         apart = [Candidate(text=text, kind="set_apart_from_chat", restated=True)] if self._set_apart else []
-        return self._noted([*apart, *restate(text, self._tools.options.restatements)])
+        return self._noted([*apart, *restate(text, self._options.restatements)])
 
     @property
     def affordable(self) -> int:
@@ -167,7 +169,7 @@ class Rewording:
 
     async def paraphrases(self) -> list[Candidate]:
         """The paraphrases of the question that pass the gates, from the cache if it has them."""
-        model, cache, options = self.turn.model, self._tools.cache, self._tools.options
+        model, cache, options = self.turn.model, self._tools.cache, self._options
         if not (self._question and self._may_paraphrase and options.paraphrases and options.has_models):
             return []
         question = self._question.text
@@ -176,7 +178,8 @@ class Rewording:
             writer = model.named(options.paraphrase_model) if options.paraphrase_model else model
             async with asyncio.timeout(PARAPHRASING_SHARE * options.deadline):
                 written = await paraphrase(writer, question, options.paraphrases)
-            await cache.put(key, candidates := await self._tools.work(Gate(question, written)))
+            candidates = await self._tools.work(Gate(question, written))
+            await cache.put(key, candidates)
         return [candidate for candidate in self._noted(candidates) if not candidate.rejected]
 
     async def rank(self, wordings: list[Candidate]) -> list[Candidate]:
@@ -185,10 +188,8 @@ class Rewording:
             return wordings
         # Ranking gets half of the time left, so that the pauses after it still fit the deadline.
         seconds = (self.expires - time.monotonic()) / 2
-        if self._tools.options.selection == "comprehension":
-            return await self._by_comprehension(
-                wordings, min(seconds, self._tools.options.attribution_seconds)
-            )
+        if self._options.selection == "comprehension":
+            return await self._by_comprehension(wordings, min(seconds, self._options.attribution_seconds))
         found = await finished(map(self._confidence, wordings[: self.affordable]), seconds)
         self.complete &= None not in found
         return sorted(wordings, key=lambda each: math.inf if each.confidence is None else -each.confidence)
@@ -210,17 +211,18 @@ class Rewording:
 
     async def _buried(self) -> SplitMessage | None:
         """The question inside a long chatty message. None unless the message is informal."""
-        question = await asyncio.to_thread(buried_question, self.message, self._tools.options.drop_chat)
+        question = await asyncio.to_thread(buried_question, self.message, self._options.drop_chat)
         return question if question and await self._tools.work(Formality(self.message)) <= INFORMAL else None
 
     def _noted(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Add the candidates to the report, and return them."""
         self.report.candidates = [*self.report.candidates, *candidates]
         return candidates
 
     async def prompts(self, wordings: Sequence[Candidate | None]) -> list[Paused]:
         """The message with each wording for its question, and with pauses if the model is tuned for them."""
         messages = [self.reworded(wording) for wording in wordings]
-        mode = self._tools.options.pauses if self._tools.options.has_models else "off"
+        mode = self._options.pauses if self._options.has_models else "off"
         pause = await self._pause_token() if messages and mode != "off" else None
         if pause is None or (mode == "auto" and pause.count != 1):
             return [Paused(message, 0) for message in messages]
@@ -228,6 +230,7 @@ class Rewording:
         return [await self._tools.work(Pause(message, room)) for message in messages]
 
     def reworded(self, wording: Candidate | None) -> str:
+        """The whole message that is sent for a wording. With None, it is the client's own."""
         if not (self._question and wording and wording.text) or (wording.original and self._set_apart):
             return self.message
         return self._rearranged.get(wording.kind) or self._question.reworded(wording.text)
@@ -249,7 +252,7 @@ class Rewording:
         text = "\n".join(each.text for each in messages)
         free = window - MARKUP_TOKENS * len(messages) - ANSWER_TOKENS
         # No token is shorter than a byte, so most prompts need no count.
-        if len(text.encode(errors="replace")) + self._tools.options.max_pauses <= free:
+        if len(text.encode(errors="replace")) + self._options.max_pauses <= free:
             return None
         size = await self.turn.model.tokenize(text)
         return size and max(0, free - size.count)

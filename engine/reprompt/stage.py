@@ -11,12 +11,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ..errors import BackendError, Overloaded
-from ..stages import Ask, Attempt, Turn
+from ..stages import Ask, Attempt, Result, Turn
 from .choice import lowest_risk
 from .layouts import PASSAGE_BESIDE
 from .pauses import Paused
 from .report import Candidate, Reason, RepromptReport
-from .rewording import Result, Rewording, Tools, finished
+from .rewording import Rewording, Tools, finished
 
 MAX_MESSAGE = 100_000
 """A message with more characters is sent as written."""
@@ -73,22 +73,23 @@ class Reprompting:
         return None
 
     async def _rewrite(self, run: Rewording) -> Paused:
+        """Choose the wording to send, and record it in the report."""
         report, options = run.report, self._tools.options
-        # The paper's algorithm chooses among paraphrases alone, and asks the backend nothing to do so.
-        probes = options.selection == "confidence" and options.paraphrases > 0
-        is_too_dear = probes and run.affordable < 2
+        # Only selection by confidence calls the backend for each wording, and tries more than paraphrases.
+        by_confidence = options.selection == "confidence" and options.paraphrases > 0
+        over_budget = by_confidence and run.affordable < 2
         async with asyncio.timeout(options.deadline):
-            wordings = await run.original(dig=probes)
-            if probes and (beside := await run.layouts(only=PASSAGE_BESIDE)):
+            wordings = await run.original(in_chat=by_confidence)
+            if by_confidence and (beside := await run.layouts(only=PASSAGE_BESIDE)):
                 # An answer's first tokens do not tell when this layout helps, so it is sent without a trial.
                 wordings = [*beside, *wordings]
-            elif not is_too_dear:
-                wordings = await run.rank(await self._with_others(run, wordings, restated=probes))
+            elif not over_budget:
+                wordings = await run.rank(await self._with_others(run, wordings, restated=by_confidence))
             [prompt] = await run.prompts(wordings[:1] or [None])
         if wordings:
             wordings[0].chosen = True
         if prompt.text == run.message:
-            why = "over_budget" if is_too_dear and wordings else _why_unchanged(wordings)
+            why = "over_budget" if over_budget and wordings else _why_unchanged(wordings)
             report.reason = "original_best" if len(wordings) > 1 else why
         else:
             report.applied, report.prompt, report.pauses = True, prompt.text, prompt.pauses
@@ -97,6 +98,7 @@ class Reprompting:
     async def _with_others(
         self, run: Rewording, original: list[Candidate], restated: bool
     ) -> list[Candidate]:
+        """The original, its paraphrases and, if `restated`, its layouts and restatements."""
         restatements = [*await run.layouts(), *run.restatements()] if restated else []
         try:
             return [*original, *restatements, *await run.paraphrases()]
@@ -114,14 +116,17 @@ class Reprompting:
         """
         report, options = run.report, self._tools.options
         tries: list[_Try] = []
+        # The new answers get as long again as the rewording does.
         run.expires += options.deadline
 
         def seconds() -> float:
             return min(options.deadline, run.expires - time.monotonic())
 
         async def ask_in(wordings: Awaitable[list[Candidate]]) -> tuple[int | None, Attempt]:
+            """Ask in these wordings too, and return the best of all the tries so far."""
             async with asyncio.timeout(seconds()):
-                prompts = await run.prompts(others := (await wordings)[: max(1, run.affordable)])
+                others = (await wordings)[: max(1, run.affordable)]
+                prompts = await run.prompts(others)
             retries = await finished([ask(prompt.text) for prompt in prompts], seconds())
             for other, retry in zip(others, retries, strict=True):
                 other.risk = retry.verdict.score if retry else None
@@ -141,11 +146,12 @@ class Reprompting:
             report.reason = "no_better_answer" if tries else _why_unchanged(report.candidates)
         else:
             tries[index].wording.chosen = True
-            report.applied, (report.prompt, report.pauses) = True, tries[index].prompt
+            report.applied = True
+            report.prompt, report.pauses = tries[index].prompt
         return best
 
     async def _restatements(self, run: Rewording) -> list[Candidate]:
-        await run.original(dig=self._tools.options.selection == "confidence")
+        await run.original(in_chat=self._tools.options.selection == "confidence")
         return [*await run.layouts(), *run.restatements()]
 
     async def _paraphrases(self, run: Rewording) -> list[Candidate]:

@@ -22,6 +22,8 @@ class Attribution(NamedTuple):
 
 
 class Attribute(Protocol):
+    """Weighs each word of each text by its effect on the model's answer, within `seconds`."""
+
     def __call__(self, texts: Sequence[str], seconds: float) -> Attribution: ...
 
 

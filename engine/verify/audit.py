@@ -41,9 +41,12 @@ class Doubt(NamedTuple):
     doubt: float
     chunks: Chunks
     words: Range
+    """The words of the answer that the citation is for."""
     sentence: Range
     blamed: Reference
+    """The reference that is marked if the citation is wrong."""
     rival: Chunk | None
+    """The chunk that should then have been cited."""
 
 
 def cited_in(text: str, places: Sequence[Place], earlier: Sequence[CheckedClaim], catalog: Catalog) -> Cited:
@@ -118,7 +121,7 @@ class Audit:
         # supported token counts as risk too.
         log_odds = max(*map(_STRICT.log_odds, own), logit(1 - max(risk.supported for risk in own)))
         threshold = read.threshold.at(length_of(self._text[slice(*doubt.sentence)]))
-        # A citation is seldom right if another chunk fits better, so the threshold is then negative.
+        # A citation is seldom right if another chunk fits better. It then passes only if the checker is sure.
         margin = log_odds - (-abs(threshold) if doubt.doubt > OUTMATCHED else threshold)
         if margin >= 0:
             self._wrong[doubt.blamed] = self._miscitation(doubt.blamed, margin, doubt.rival)
@@ -169,7 +172,8 @@ class Audit:
         else:
             return None
         doubt = DOUBTFUL if doubt is None else doubt
-        # No chunk supports a wrong claim, and its citation is not to blame unless another chunk fits better.
+        # If the claim itself is wrong, no chunk supports it. Its citation is then wrong too only if another
+        # chunk fits better.
         if doubt < DOUBTFUL or (claim.own_margin(self._length) >= 0 and doubt <= OUTMATCHED):
             return None
         if len(self._text[slice(*sentence)].encode(errors="replace")) > STRETCH_BYTES:
@@ -195,6 +199,7 @@ class Audit:
         return _claim_at(self._claims, words[1] - len(said.lstrip(" \t\r\n.,;:")))
 
     def _read_beside(self, claim: CheckedClaim) -> Iterator[Chunk]:
+        """The chunks in the windows that the checker read a claim against."""
         return (chunk for _, chunk in self._catalog.parts(claim.windows) if chunk)
 
     def _said(self, words: Range) -> str:

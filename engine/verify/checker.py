@@ -10,7 +10,7 @@ from .windows import Window
 
 LOADING_SECONDS = 600
 _LOADING_PAUSE = 30
-"""Seconds for which a process that imports torch may not answer."""
+"""The seconds that a loading model process gets for each reply, since importing torch blocks it."""
 
 
 class Load(Job[bool], frozen=True):

@@ -17,12 +17,9 @@ from .corpus import OPAQUE
 from .marks import LABEL, Mark, Reference
 
 DOUBTFUL = 0.3
-"""A citation is doubtful from this `CitationMatch.doubt` up.
-
-That is the rival chunk's share of the matching words which tell the two chunks apart.
-"""
+"""The least `CitationMatch.doubt` at which the checker reads a citation again."""
 OUTMATCHED = 0.5
-"""Above this share, the other chunk fits the words better."""
+"""The `CitationMatch.doubt` above which the rival chunk fits the words better than the cited ones."""
 MOST_BACKED = 12
 """The most sentences that a closing list of sources can refer to."""
 
@@ -49,7 +46,7 @@ class CitationMatch(NamedTuple):
     """How well the cited chunks match some words, compared with the other chunks."""
 
     doubt: float | None
-    """From 0 to 1, higher if another chunk matches better. None if no chunk has any of the words."""
+    """Of the words that only one side has, the rival's share. None if no chunk has any of the words."""
     rival: Chunk | None
     """The chunk that has most of what the cited ones lack."""
 
@@ -112,7 +109,7 @@ def _in_sentence(runs: Sequence[Mark], sentence: Range, bare: str) -> Iterator[C
     start, end = sentence
 
     def has_words(first: int, last: int, fewest: int = 1) -> bool:
-        return len(_telling(bare[first - start : last - start])) >= fewest
+        return len(_content_words(bare[first - start : last - start])) >= fewest
 
     if all(run.form == "around" for run in runs):
         yield from (Citation(run.references, [(run.own or sentence, sentence)]) for run in runs)
@@ -147,8 +144,9 @@ def compare(said: str, cited: Chunks, read: Iterable[Chunk]) -> CitationMatch:
     rival = max(others, key=lambda chunk: weight(others[chunk] - own), default=None)
     gain = weight(others[rival] - own) if rival else 0
     doubt = gain / (gain + weight(own - others[rival])) if rival and gain else 0.0
-    telling = _telling(said)
-    is_opaque = len(own & telling) < OPAQUE * len(telling)
+    content = _content_words(said)
+    # If the cited chunks have few of the words, as in a translation, only the checker can tell.
+    is_opaque = len(own & content) < OPAQUE * len(content)
     return CitationMatch(max(doubt, DOUBTFUL) if is_opaque else doubt, rival if gain else None)
 
 
@@ -158,5 +156,5 @@ def weakest(said: str, references: Sequence[Reference]) -> Reference:
     return min(references, key=lambda each: max(len(wanted & chunk.terms) for chunk in each.chunks))
 
 
-def _telling(text: str) -> set[str]:
+def _content_words(text: str) -> set[str]:
     return {term for term in terms_of(text) if " " not in term}

@@ -34,16 +34,16 @@ _large_requests = ThreadPoolExecutor(1, "large-evidence")
 
 @dataclass
 class Released:
-    """A node in the tree of a stream's checked text, ending at a sentence end.
+    """A part of a stream that has been checked, up to a sentence's end. Its claims are not read again.
 
-    Its claims keep their results, and are not read again.
+    The parts form a tree, since a request's choices may start alike and then differ.
     """
 
     end: int = 0
     claims: Sequence[CheckedClaim] = ()
-    """The claims since the previous node."""
+    """The claims since the previous part."""
     following: dict[str, "Released"] = field(default_factory=dict)
-    """The next nodes, by their text. A request's choices may start alike and then differ."""
+    """The parts that come next, by their text."""
 
 
 class Inquiry:
@@ -59,8 +59,9 @@ class Inquiry:
         self._turn, self._checker, self._search = turn, checker, search
         self._in_request = holds_evidence(prompt, trusted)
         self.has_material = holds_evidence(prompt, trusted & {"user"})
-        """The user's messages may hold more than questions."""
+        """Whether the user's messages may hold passages, and not only questions."""
         self._is_partial = prompt.continues or any(message.attachments for message in prompt.messages)
+        """Whether the model saw input that the proxy cannot: images, files or earlier turns."""
         passages = (*prompt.context, *prompt.documents, *self.found)
         given = [each.text for each in (*prompt.messages, *passages)]
         self._is_large = sum(map(len, given)) > LARGE
@@ -88,7 +89,7 @@ class Inquiry:
         await self._checker.read(shown._replace(stretch=Stretch("")), self._turn.owner, timer)
 
     def released(self, text: str) -> list[Released]:
-        """The chain of nodes that covers the already checked beginning of `text`, from the empty root."""
+        """The parts of the beginning of `text` that were checked before, in order. The first is empty."""
         steps = [self._released]
         while True:
             last = steps[-1]
@@ -241,7 +242,7 @@ class Inquiry:
         timer: asyncio.Timeout,
         marks: Sequence[Range],
     ) -> list[CheckedClaim]:
-        """Searches for each claim that is not supported, and reads those again if that finds anything new."""
+        """Search for each claim that is not supported, and read those again if that finds anything new."""
         wanting = [claim for claim in claims if claim.standing == "open" or claim.margin(0) >= 0]
         results = await asyncio.gather(*(search(claim.text) for claim in wanting[:MOST_SEARCHES]))
         self.failures += dict.fromkeys(failure for found in results for failure in found.failures)

@@ -18,7 +18,7 @@ MOST_MARKS = 500
 LONGEST_RANGE = 30
 """The most numbers in a range such as `[1-3]`."""
 MARK_OPENERS = "[【(（<\\"
-"""The characters with which a mark that stands apart from its sentence begins."""
+"""The characters that can open a mark such as `[1]`, `(Source 2)` or `<cite>`."""
 LABEL = r"(?i:sources?|references?|citations?)"
 
 _CODE = (
@@ -86,9 +86,11 @@ class Mark(NamedTuple):
     form: Literal["aside", "words", "around", "entry"] = "aside"
     """How the mark relates to its sentence.
 
-    An `aside` stands apart from the words, as `[1]` does. `words` may be part of the sentence, as a link is.
-    A tag may stand `around` the words that it cites for. An `entry` only has to name a chunk that exists: it
-    is in a list of footnotes, or beside a source that cannot be identified.
+    - `aside`: it stands apart from the words, as `[1]` does.
+    - `words`: it is read as part of the sentence, as a link or "Document 2" is.
+    - `around`: it is a tag around the words that it is for.
+    - `entry`: it is a footnote's definition, or lists a source that cannot be identified. It only has to name
+      a chunk that exists.
     """
     own: Range | None = None
     """The answer's own words inside the mark, which the checker judges like any other."""
@@ -221,7 +223,7 @@ class _MarkScanner:
         return not (is_word and _CLAUSE_END.match(text, match.end(), self._end)) or self._is_given(f"{name}[")
 
     def _listing(self, whole: Range, content: Range, sureness: Sureness) -> Mark | None:
-        """A mark, if `content` opens with a reference."""
+        """The mark that spans `whole`, if its `content` is a list of sources that opens with a reference."""
         prefix = _PREFIX.match(self._text, *content)
         assert prefix is not None
         sureness = "label" if prefix["label"] else sureness
@@ -254,15 +256,15 @@ class _MarkScanner:
             if first == last:
                 continue
             numbers = _NUMBERS.fullmatch(text, first, last)
-            if numbers and (self._is_called(numbers) if numbers["word"] else takes_numbers):
+            if numbers and (self._gives_number(numbers) if numbers["word"] else takes_numbers):
                 chunks, takes_numbers = self._numbered(numbers), True
             else:
                 # After a name, a bare number is a page or a year.
                 chunks, takes_numbers = self._named(text[first:last], sureness), False
             yield (first, last), None if chunks is None else Reference(first, last, chunks)
 
-    def _is_called(self, numbers: re.Match[str]) -> bool:
-        """Whether the word before a number, such as "Source", makes it a chunk's number and not an id."""
+    def _gives_number(self, numbers: re.Match[str]) -> bool:
+        """Whether text such as "Source 2" gives a chunk's number, and is not itself the id of a chunk."""
         word = numbers["word"].lower()
         is_known = word in self._catalog.words or word in _BEFORE_NUMBER
         return is_known and not self._catalog.with_id(numbers[0])
@@ -308,6 +310,7 @@ class _MarkScanner:
         return () if is_meant and not self._is_given(name.partition("#")[0].rpartition(" ")[2]) else None
 
     def _is_given(self, text: str) -> bool:
+        """Whether the request has this text. Once the searches are used up, it is taken to have it."""
         return not self._may_search() or self._catalog.mentions(text)
 
     def _may_search(self) -> bool:

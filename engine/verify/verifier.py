@@ -65,7 +65,7 @@ class EvidenceSession:
     search: SearchSession
     deadline: float
     _inquiries: dict[tuple[int, Grounding], Inquiry] = field(default_factory=dict)
-    """By the prompt's `id`, which is quicker than hashing a long conversation, and by what counts in it."""
+    """By prompt and grounding. The prompt's `id` stands for it, since a long conversation is slow to hash."""
 
     def has_evidence(self, turn: Turn) -> bool:
         return holds_evidence(turn.prompt, turn.grounding.trusted)
