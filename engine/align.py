@@ -37,15 +37,13 @@ def align(text: str, tokens: Sequence[Token], reasoning: str = "", calls: Sequen
 
     The tokens of `calls` are filled in too.
     """
-    return _align(text, tokens, reasoning, calls)[0]
+    return align_prefix(text, tokens, reasoning, calls)[0]
 
 
-def align_prefix(text: str, tokens: Sequence[Token], reasoning: str = "") -> tuple[Answer, int]:
+def align_prefix(
+    text: str, tokens: Sequence[Token], reasoning: str = "", calls: Sequence[Call] = ()
+) -> tuple[Answer, int]:
     """The aligned answer, and how many of `tokens` were used up by its end."""
-    return _align(text, tokens, reasoning, ())
-
-
-def _align(text: str, tokens: Sequence[Token], reasoning: str, calls: Sequence[Call]) -> tuple[Answer, int]:
     answer = Answer(text, calls=list(calls))
     spelling = _Spelling(tokens, [token.text for token in tokens])
     if calls or not (spelling.text.startswith(text) or text.strip() in spelling.text):

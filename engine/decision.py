@@ -11,7 +11,7 @@ from .findings import Finding, Findings
 from .join import Joint, join
 from .policy import Policy
 from .reprompt.report import RepromptReport
-from .verdict import Check, Reason, Span, Stage, Unchecked, Verdict, is_in_call
+from .verdict import Check, Reason, Span, Stage, Unchecked, Verdict, in_order, is_in_call
 from .verify.report import EvidenceReport, SentenceCheck
 
 UNDER_THRESHOLD = (
@@ -120,7 +120,7 @@ def _spans(joint: Joint) -> list[Span]:
         # Support that was too weak to clear the answer leaves the marks that flagged it.
         is_outweighed = finding.settled and finding.score < joint.threshold <= (joint.before_judge or 0)
         if not is_outweighed:
-            spans = _in_order([*finding.spans, *(each for each in spans if not _covers(finding, each))])
+            spans = in_order([*finding.spans, *(each for each in spans if not _covers(finding, each))])
     return spans
 
 
@@ -135,7 +135,7 @@ def _covers(finding: Finding, span: Span) -> bool:
 def _with_judges_spans(spans: list[Span], findings: Findings) -> list[Span]:
     quoted = findings.judgement.spans if findings.judgement else ()
     new = [span for span in quoted if not any(_overlap(span, each) for each in spans)]
-    return _in_order([*spans, *new]) if new else spans
+    return in_order([*spans, *new]) if new else spans
 
 
 def _evidence(findings: Findings, spans: list[Span]) -> EvidenceReport | None:
@@ -150,10 +150,6 @@ def _evidence(findings: Findings, spans: list[Span]) -> EvidenceReport | None:
         for check in checked.report.sentences
     ]
     return structs.replace(checked.report, sentences=sentences)
-
-
-def _in_order(spans: list[Span]) -> list[Span]:
-    return sorted(spans, key=lambda span: (is_in_call(span.path), span.start))
 
 
 def _overlap(one: Span | SentenceCheck, other: Span) -> bool:

@@ -15,7 +15,7 @@ from operator import attrgetter
 from msgspec import Struct, structs
 
 from .answer import Answer, Token
-from .detect import categorise
+from .detect.spans import span_of
 from .errors import BackendError
 from .findings import Judgement
 from .markup import without_markdown
@@ -234,18 +234,7 @@ def _find(words: str, answer: Answer, score: float) -> list[Span]:
     for text, path in ((answer.text, None), *calls):
         if match := pattern.search(text):
             places = [match.span()] if path else without_markdown(text, *match.span())
-            return [
-                Span(
-                    start,
-                    end,
-                    text[start:end],
-                    score,
-                    categorise(text, start, end, set()),
-                    path,
-                    "unsupported",
-                )
-                for start, end in places
-            ]
+            return [span_of(text, place, score, path, "unsupported") for place in places]
     return []
 
 

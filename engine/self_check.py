@@ -8,7 +8,7 @@ from statistics import fmean
 from .answer import Answer
 from .claims import Claim, find_claims, standalone_question
 from .claims.kinds import request_kind
-from .detect import categorise
+from .detect.spans import span_of
 from .draft import Draft
 from .entailment import Inference, Pair
 from .findings import Consistency
@@ -18,7 +18,7 @@ from .prompt import Prompt
 from .reprompt.message import whole_as_question
 from .reprompt.paraphrase import restate
 from .stages import Job, Turn, Work
-from .text import WORD, function_words, language_of, stem, words
+from .text import WORD, fold, function_words, language_of, stem, words
 from .verdict import SelfCheckReport, Span, is_in_call
 
 SLOPE, EVEN, PRIOR = 2.0, 0.5, 1.0
@@ -131,9 +131,7 @@ def _repeated(claim: Claim, other: str, question: str, language: str | None) -> 
     """The share of the names and numbers that the claim adds, or else of its new words, that `other` has."""
     known = {stem(word, language) for word in (*words(question), *function_words(language))}
     new = [
-        (word, root)
-        for word in WORD.findall(claim.said)
-        if (root := stem(word.lower(), language)) not in known
+        (word, root) for word in WORD.findall(claim.said) if (root := stem(fold(word), language)) not in known
     ]
     keys = {root for word, root in new if word[0].isupper() or word[0].isdigit()} or {root for _, root in new}
     return len(keys & {stem(word, language) for word in words(other)}) / max(1, len(keys))
@@ -141,9 +139,5 @@ def _repeated(claim: Claim, other: str, question: str, language: str | None) -> 
 
 def _spans(text: str, claim: Claim, score: float) -> list[Span]:
     whole = claim.start, claim.end
-    return [
-        Span(
-            start, end, text[start:end], score, categorise(text, start, end, set()), claim.path, "improbable"
-        )
-        for start, end in (without_markdown(text, *whole) if claim.path is None else [whole])
-    ]
+    places = without_markdown(text, *whole) if claim.path is None else [whole]
+    return [span_of(text, place, score, claim.path, "improbable") for place in places]

@@ -1,5 +1,6 @@
 """The verdict that clients receive. Keys may be added, never changed."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from msgspec import Struct, structs
@@ -136,3 +137,8 @@ class Verdict(Struct, kw_only=True, frozen=True):
 def is_in_call(path: str | None) -> bool:
     """Whether a span's path points into a tool call's arguments."""
     return path is not None and path.startswith("tool_calls/")
+
+
+def in_order(spans: Iterable[Span]) -> list[Span]:
+    """The spans of the text from first to last, and then those of tool calls."""
+    return sorted(spans, key=lambda span: (is_in_call(span.path), span.start))

@@ -115,7 +115,7 @@ class ServedBackend(ModelClient):
         try:
             self.stream = stream = stream_of(dialect)
             yield ()
-            begun = False
+            begun, is_batch = False, not dialect.single_choice
             while not stream.over:
                 segments = stream.feed(await reply.next_bytes())
                 begun = begun or bool(segments or stream.id)
@@ -129,7 +129,7 @@ class ServedBackend(ModelClient):
                     reply = await self._with_fewer_logprobs(dialect, body, stream.error)
                     self.stream = stream = stream_of(dialect)
                     continue
-                if not dialect.single_choice:
+                if is_batch:
                     for segment in segments:
                         segment.prompt = dialect.prompt_of(segment.choice, self._prompt)
                 for segment in segments:

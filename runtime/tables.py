@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from io import BufferedIOBase
 from itertools import chain, islice
 from pathlib import Path
@@ -249,6 +250,7 @@ def _hub_rows(name: str, config: str | None, split: str | None) -> _Rows:
         ) from error
 
 
+@lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.lstrip("\ufeff").strip().casefold())
 

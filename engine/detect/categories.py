@@ -1,6 +1,7 @@
 """Says what kind of thing a few words name, from their shape and their neighbours."""
 
 import re
+from collections.abc import Set
 from pathlib import Path
 
 from ..text import NUMBER_WORDS
@@ -43,7 +44,7 @@ _DATE = re.compile(r"(?:1\d|20)\d\d(?:s|[-–]\d+)?|\d\d?:\d\d(?::\d\d)?|\d{1,4}
 _NEAR = 24
 
 
-def categorise(text: str, start: int, end: int, asked: set[str] | frozenset[str] = frozenset()) -> Category:
+def categorise(text: str, start: int, end: int, asked: Set[str] = frozenset()) -> Category:
     """Whether `text[start:end]` names a person, a location, a number or a time.
 
     `asked` holds the words of the question, in lower case.
@@ -65,7 +66,7 @@ def categorise(text: str, start: int, end: int, asked: set[str] | frozenset[str]
     return _kind_of_name(words, before, asked, quoted=text[start - 1 : start] in ('"', "“") and start > 1)
 
 
-def _kind_of_name(words: list[str], before: str, asked: set[str] | frozenset[str], quoted: bool) -> Category:
+def _kind_of_name(words: list[str], before: str, asked: Set[str], quoted: bool) -> Category:
     if words[0] in _TITLES or before in _TITLES:
         return "person"
     if " ".join(words) in _PLACES or words[0] in _PLACE_WORDS or words[-1] in _PLACE_WORDS:

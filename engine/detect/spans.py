@@ -1,10 +1,12 @@
 """Points at the doubtful words of an answer."""
 
 import math
-from heapq import nsmallest
-from operator import attrgetter
+from collections.abc import Set
+from heapq import nlargest
+from operator import attrgetter, itemgetter
 
-from ..verdict import Span, is_in_call
+from ..text import Range
+from ..verdict import Kind, Span, in_order
 from .categories import categorise
 from .statements import Phrase, Statement
 
@@ -21,19 +23,23 @@ def doubtful_spans(blamed: list[tuple[list[Statement], float]], asked: set[str])
     for statements, score in blamed:
         phrases = _suspects(statements)
         least = min((phrase.logprob for phrase, _ in phrases), default=0.0)
-        found += [
-            (
-                score if phrase.logprob == least else score * math.expm1(phrase.logprob) / math.expm1(least),
-                phrase,
-                where,
-            )
-            for phrase, where in phrases
-            if phrase.logprob == least or phrase.logprob < _DOUBTFUL
-        ]
-    if len(found) > _MOST_SPANS:
-        found = nsmallest(_MOST_SPANS, found, key=lambda each: -each[0])
-    spans = [_span(*each, asked) for each in found]
-    return sorted(spans, key=lambda span: (is_in_call(span.path), span.start))
+        for phrase, statement in phrases:
+            if phrase.logprob == least:
+                found.append((score, phrase, statement))
+            elif phrase.logprob < _DOUBTFUL:
+                found.append((score * math.expm1(phrase.logprob) / math.expm1(least), phrase, statement))
+    return in_order(
+        span_of(statement.source.text, (phrase.start, phrase.end), score, statement.path, "improbable", asked)
+        for score, phrase, statement in nlargest(_MOST_SPANS, found, key=itemgetter(0))
+    )
+
+
+def span_of(
+    text: str, place: Range, score: float, path: str | None, kind: Kind, asked: Set[str] = frozenset()
+) -> Span:
+    """The span of a range of `text`, with its category. `asked` holds the words of the question."""
+    start, end = place
+    return Span(start, end, text[start:end], round(score, 4), categorise(text, start, end, asked), path, kind)
 
 
 def _suspects(statements: list[Statement]) -> list[tuple[Phrase, Statement]]:
@@ -46,9 +52,3 @@ def _suspects(statements: list[Statement]) -> list[tuple[Phrase, Statement]]:
                 phrases.append((Phrase(word.start, word.end, word.logprob), statement))
         return [min(phrases, key=lambda each: each[0].logprob)] if phrases else []
     return phrases
-
-
-def _span(score: float, phrase: Phrase, statement: Statement, asked: set[str]) -> Span:
-    text, start, end = statement.source.text, phrase.start, phrase.end
-    category = categorise(text, start, end, asked)
-    return Span(start, end, text[start:end], round(score, 4), category, statement.path, "improbable")

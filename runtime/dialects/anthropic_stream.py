@@ -26,8 +26,6 @@ class MessagesStream(ChoicesStream):
 
     Blocks come one after another, while a chat stream may interleave its calls. So the first tool call is
     streamed, and everything else after its start waits for the end.
-
-    So the first tool call streams as it is written, and whatever else follows its start waits for the end.
     """
 
     def __init__(self, dialect: Messages) -> None:

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import zip_longest
-from operator import getitem
 from typing import Any
 
 import msgspec
@@ -77,7 +75,9 @@ def decode_without_logprobs(data: bytes) -> Json:
         return codec.decode_reply(data)
     reply = codec.decode_reply(b"null".join((*rest, data[position:])))
     for path, span in spans:
-        holder = reduce(getitem, path, reply)
+        holder: Any = reply
+        for step in path:
+            holder = holder[step]
         if holder["logprobs"] is not None:
             # What was cut out was a copy of them, in another field.
             return codec.decode_reply(data)
