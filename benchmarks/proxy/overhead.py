@@ -30,7 +30,7 @@ LOADS = {
     "200 tokens streamed at once": (asking(LONG_QUESTION, 200, stream=True), 3),
     "200 tokens paced at 50 a second": (PACED_STREAM, 1),
 }
-"""Each load's request, and how often a connection sends it in a round. LiteLLM is slow, and gets it once."""
+"""Each load's request, and how often a connection sends it in a round. LiteLLM gets it once in all."""
 
 Table = dict[str, dict[str, float]]
 """Figures by their row, and then by their server."""
@@ -40,15 +40,20 @@ async def measure_cpu(running: dict[str, Server], rounds: int) -> Table:
     table: Table = {}
     for load, (body, repeats) in LOADS.items():
         times = defaultdict(list)
-        for server in running.values():
+        taking_part = {
+            name: each for name, each in running.items() if name != "Unpaced" or body is PACED_STREAM
+        }
+        for server in taking_part.values():
             await cpu_milliseconds(server, body | {"temperature": 0}, 4, 8)
-        for name, server in [*running.items()] * rounds:
-            requests = CONNECTIONS * (1 if name == "LiteLLM" else repeats)
-            times[name].append(await cpu_milliseconds(server, body, CONNECTIONS, requests))
+        for name, server in [*taking_part.items()] * rounds:
+            if name != "LiteLLM":
+                times[name].append(await cpu_milliseconds(server, body, CONNECTIONS, CONNECTIONS * repeats))
+            elif not times[name]:
+                times[name].append(await cpu_milliseconds(server, body, CONNECTIONS, CONNECTIONS))
         table[f"CPU ms, {load}"] = {name: statistics.median(own) for name, own in times.items()}
         if router := times.get("vllm-router"):
             table[f"Times vllm-router's, {load}"] = {
-                name: statistics.median(ours / its for ours, its in zip(own, router, strict=True))
+                name: statistics.median(ours / its for ours, its in zip(own, router, strict=False))
                 for name, own in times.items()
             }
     return table
