@@ -21,6 +21,7 @@ from replay import PACED
 from servers import Server
 
 CONNECTIONS = 64
+OPEN_STREAMS = 1000
 NAMES = ("Come Again", "Unpaced", "LiteLLM", "vllm-router")
 SHORT = asking(SHORT_QUESTION, SHORT_TOKENS)
 PACED_STREAM = asking(LONG_QUESTION, 200, stream=True, temperature=PACED)
@@ -70,8 +71,8 @@ async def measure_latency(running: dict[str, Server]) -> Table:
     return table
 
 
-async def peak_megabytes(server: Server, open_streams: int) -> float:
-    streams = asyncio.create_task(run_load(server.port, PACED_STREAM, open_streams, open_streams))
+async def peak_megabytes(server: Server) -> float:
+    streams = asyncio.create_task(run_load(server.port, PACED_STREAM, OPEN_STREAMS, OPEN_STREAMS))
     peak = 0.0
     while not streams.done():
         peak = max(peak, server.megabytes())
@@ -80,14 +81,19 @@ async def peak_megabytes(server: Server, open_streams: int) -> float:
     return peak
 
 
-async def measure(running: dict[str, Server], options: argparse.Namespace) -> Table:
-    table = await measure_cpu(running, options.rounds)
-    table["Memory MB"] = {name: server.megabytes() for name, server in running.items()}
-    if options.latency:
-        table |= await measure_latency(running)
-    if (streams := options.open_streams) and (ours := running.get("Come Again")):
-        table[f"Memory MB, {streams} open streams"] = {"Come Again": await peak_megabytes(ours, streams)}
-    return table
+async def measure(running: dict[str, Server], options: argparse.Namespace) -> None:
+    def show(table: Table) -> None:
+        for row, figures in table.items():
+            cells = (f"{figures[name]:,.2f}" if name in figures else "" for name in running)
+            print(f"| {row} | " + " | ".join(cells) + " |", flush=True)
+
+    print("| | " + " | ".join(running) + " |\n" + "|---" * (len(running) + 1) + "|")
+    show(await measure_cpu(running, options.rounds))
+    show({"Memory MB": {name: server.megabytes() for name, server in running.items()}})
+    if options.idle:
+        show(await measure_latency(running))
+        if ours := running.get("Come Again"):
+            show({f"Memory MB, {OPEN_STREAMS} open streams": {"Come Again": await peak_megabytes(ours)}})
 
 
 def main() -> None:
@@ -95,8 +101,9 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "comeagain-ci")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--latency", action="store_true", help="Also measure it. That needs idle cores.")
-    parser.add_argument("--open-streams", type=int, default=1000, help="Measure the memory of this many.")
+    parser.add_argument(
+        "--idle", action="store_true", help="The cores are idle, so also measure latency and 1,000 streams."
+    )
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     python, flags = Path(sys.executable), ("--api-keys", servers.KEY)
@@ -109,11 +116,7 @@ def main() -> None:
             "vllm-router": servers.vllm_router(options.cache, backend),
         }
         running = {name: stack.enter_context(starters[name]) for name in options.only}
-        table = uvloop.run(measure(running, options))
-    print("| | " + " | ".join(running) + " |\n" + "|---" * (len(running) + 1) + "|")
-    for row, figures in table.items():
-        cells = (f"{figures[name]:,.2f}" if name in figures else "" for name in running)
-        print(f"| {row} | " + " | ".join(cells) + " |")
+        uvloop.run(measure(running, options))
 
 
 if __name__ == "__main__":
