@@ -1,6 +1,9 @@
 """Loads transformers models by hub name or folder, with errors that a user can act on."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,12 +51,25 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """Call `from_pretrained`, cache first. A default model uses its pinned revision unless one is given."""
     key_files = _VOCABULARIES if "Tokenizer" in auto_class.__name__ else ("config.json",)
     try:
-        return from_cache_or_hub(auto_class.from_pretrained, name, key_files, **options)
+        with _without_garbage_collection():
+            return from_cache_or_hub(auto_class.from_pretrained, name, key_files, **options)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ComeAgainError(
             f"Cannot load the model {name!r}. Give a Hugging Face model name or a checkpoint folder. {cause}"
         ) from error
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pauses the collector, which a vocabulary's many small lists would trigger again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
