@@ -9,18 +9,22 @@ UV := $(or $(shell command -v uv),$(BIN)/uv)
 # uv does not read pip's variables.
 INSTALL := $(UV) pip install --python $(BIN)/python --constraint $(CONSTRAINTS) \
 	$(PIP_FIND_LINKS:%=--find-links %) $(PIP_INDEX_URL:%=--default-index %)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 HAS_MODULE := $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))'
 
 # Many images set this. Each model process would then compile torch anew, which more than doubles its start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint setup
+.PHONY: run test test-quick lint setup
 
 run: $(VENV)/.serving  ## Serve on the embedded model. Pass flags with ARGS="--port 9000".
 	@exec $(BIN)/comeagain serve $(ARGS)
 
 test: setup  ## Run every test that needs no other server.
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: setup  ## Run the quick tests of the engine, the runtime and the proxy. They load no model.
+	$(PYTEST) -m "not server and not slow" tests/engine tests/runtime tests/proxy/test_*.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -38,7 +38,7 @@ def installed(request, tmp_path):
         extras = re.search(r'pip install .*"\.(\[.+\])"', (ROOT / "deploy/Dockerfile").read_text())[1]
         source = f"{tmp_path / 'source'}{extras}"
     run(sys.executable, "-m", "venv", tmp_path / "env", check=True)
-    run(tmp_path / "env/bin/pip", "install", source, check=True)
+    run(tmp_path / "env/bin/pip", "install", "--no-compile", source, check=True)
     return tmp_path / "env/bin"
 
 

@@ -23,9 +23,11 @@ def backend():
 
 
 @pytest.fixture(scope="module")
-def guard(backend, tmp_path_factory):
+def guard(backend, models, tmp_path_factory):
     file = tmp_path_factory.mktemp("guard") / "comeagain.toml"
-    file.write_text(f'upstream = "{backend.url}"\nevidence_deadline = 300\nexpose = "none"')
+    file.write_text(
+        f'upstream = "{backend.url}"\nmodel_service = "{models}"\nevidence_deadline = 300\nexpose = "none"'
+    )
     with Guard.from_file(file) as guard:
         yield guard
 
@@ -48,7 +50,9 @@ def test_score_runs_every_stage_and_leaves_its_arguments_alone(guard):
     assert guard.score(*exchange(WRONG)).flagged is False
 
 
+@pytest.mark.xdist_group("models")
 def test_the_plain_score_function_reads_a_context_too():
+    """It has a model process of its own, which the other callers of `score` in its group share."""
     assert score(*exchange(GUESS))["flagged"] is True
     verdict = score(*exchange(WRONG, comeagain={"context": SURE}))
     assert verdict["evidence"] and verdict["flagged"] is not False

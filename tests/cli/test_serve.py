@@ -126,6 +126,10 @@ def test_a_dead_workers_requests_are_not_in_flight_and_workers_die_with_their_pa
         assert refuses(proxy.base_url.port)
 
 
+def has_torch(process):
+    return any("libtorch" in each.path for each in process.memory_maps())
+
+
 def test_the_embedded_model_answers_with_a_verdict_and_every_child_dies_with_its_parent():
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     with serve_process("--model", model, "--reprompt", "off") as proxy:
@@ -134,7 +138,8 @@ def test_the_embedded_model_answers_with_a_verdict_and_every_child_dies_with_its
         assert proxy.metric("verdicts_total", model=model, outcome="clear") == 1
         checked = proxy.post("/v1/hallucination/check", json={"prompt": QUESTION, "answer": "It is Bolton."})
         assert checked.json()["hallucination"]["score"] > received.verdict["score"]
-        children = psutil.Process(proxy.process.pid).children()
+        parent = psutil.Process(proxy.process.pid)
+        children = parent.children()
+        assert any(map(has_torch, children)) and not has_torch(parent)
         proxy.process.kill()
-        assert children
         wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))

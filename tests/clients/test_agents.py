@@ -35,7 +35,7 @@ def served():
     with scripted_backend() as backend:
         keys = {action: {"key": action, "action": action} for action in ("flag", "block")}
         given = {"evidence": "always", "reprompt": "off", "replacement_json": {"place": "unknown"}}
-        settings = Settings(upstream=backend.url, store=":memory:", access_log=False, keys=keys, **given)
+        settings = Settings(upstream=backend.url, store=":memory:", keys=keys, **given)
         witness = Witness()
         with serving(settings, verifier=witness) as proxy:
             yield backend, witness, f"{proxy.url}/v1"

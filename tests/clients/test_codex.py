@@ -36,7 +36,7 @@ def plan(step):
 @pytest.fixture(scope="module")
 def served():
     with scripted_backend() as backend:
-        given = {"action": "block", "evidence": "always", "reprompt": "off", "access_log": False}
+        given = {"action": "block", "evidence": "always", "reprompt": "off"}
         with serving(Settings(upstream=backend.url, store=":memory:", **given), verifier=Witness()) as proxy:
             yield backend, proxy
 

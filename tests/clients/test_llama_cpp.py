@@ -123,8 +123,9 @@ def test_responses_have_no_logprobs_and_are_never_called_clear(proxy, stream):
 
 
 def test_the_doctor_names_each_quirk(url, speculative):
-    output = (
-        CliRunner().invoke(build_app(("doctor",)), ["doctor", "--upstream", url, "--store", "off"]).output
-    )
+    flags = ["--upstream", url, "--store", "off"]
+    # The judge's exam takes many calls, and one of the two servers is enough for it.
+    flags += ["--judge", "off"] if speculative else []
+    output = CliRunner().invoke(build_app(("doctor",)), ["doctor", *flags]).output
     assert "--evaluator" in output and "Responses No logprobs" in output, output
     assert ("speculative decoding" in " ".join(output.split())) == speculative, output

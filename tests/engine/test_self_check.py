@@ -12,10 +12,10 @@ FIRST = "It was built by Marta Lind."
 
 
 @pytest.fixture(scope="module")
-def served():
+def served(models):
     with scripted_backend() as backend:
         own = {"self_check": "always", "self_check_deadline": 300, "reprompt": "off", "store": "off"}
-        with serving(Settings(upstream=backend.url, **own)) as proxy:
+        with serving(Settings(upstream=backend.url, model_service=models, **own)) as proxy:
             yield backend, proxy
 
 
@@ -52,9 +52,12 @@ def test_a_refusal_costs_no_other_answer(served):
     assert len(served[0].bodies) == 1
 
 
-def test_on_flag_delivers_one_of_the_other_answers_and_asks_for_no_more():
+def test_on_flag_delivers_one_of_the_other_answers_and_asks_for_no_more(models):
     own = {"self_check": "doubtful", "self_check_deadline": 300, "escalate_model": "big", "store": "off"}
-    with scripted_backend() as backend, serving(Settings(upstream=backend.url, **own)) as proxy:
+    with (
+        scripted_backend() as backend,
+        serving(Settings(upstream=backend.url, model_service=models, **own)) as proxy,
+    ):
         received = verdict_after((backend, proxy), "It was built by *Olaf* *Berg*.", [FIRST] * 3)
     assert (received["flagged"], received["reprompt"]["applied"], len(backend.bodies)) == (False, True, 4)
 

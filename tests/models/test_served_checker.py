@@ -40,10 +40,14 @@ def folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 @pytest.fixture
-def server(folder):
+def server(folder, tokenizer):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     @torch.inference_mode()
     def script(body):

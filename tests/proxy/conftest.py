@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from comeagain.proxy import Settings
+from comeagain.proxy.store import store
 from support.backend import scripted_backend
 from support.proxy import serving
 
@@ -19,10 +20,17 @@ def backend(shared_backend):
     return shared_backend
 
 
+@pytest.fixture(scope="module")
+def lone_worker():
+    """For a file in which no two proxies share a store: a 404 need not wait seconds for another's batch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "SETTLE_SECONDS", 0.1)
+        patch.setattr(store, "FEEDBACK_SETTLE_SECONDS", 0.1)
+        yield
+
+
 def _settings(backend, **settings):
-    return Settings(
-        **{"upstream": backend.url, "store": ":memory:", "access_log": False, "threshold": 0.5, **settings}
-    )
+    return Settings(**{"upstream": backend.url, "store": ":memory:", "threshold": 0.5, **settings})
 
 
 @pytest.fixture
@@ -37,6 +45,13 @@ def start(backend):
 @pytest.fixture(scope="module")
 def proxy(shared_backend):
     with serving(_settings(shared_backend)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def checking(shared_backend, models):
+    """`proxy`, for tests whose requests hold evidence."""
+    with serving(_settings(shared_backend, model_service=models)) as proxy:
         yield proxy
 
 

@@ -12,12 +12,12 @@ from support.proxy import serving
 
 
 @pytest.fixture(scope="module")
-def served():
+def served(models):
     with scripted_backend() as backend:
         settings = Settings(
             upstream=backend.url,
             store="off",
-            access_log=False,
+            model_service=models,
             judge="off",
             evidence="always",
             evidence_deadline=300,

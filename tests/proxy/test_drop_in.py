@@ -37,10 +37,10 @@ def without(key, value):
 
 
 @pytest.mark.parametrize("name", GUARDED)
-def test_a_response_is_the_backends_own_plus_the_verdict(proxy, backend, name):
+def test_a_response_is_the_backends_own_plus_the_verdict(checking, backend, name):
     exchange = recording(name)
     backend.script = replaying(exchange)
-    reply = proxy.post(exchange["path"], json=exchange["request"])
+    reply = checking.post(exchange["path"], json=exchange["request"])
     assert reply.status_code == exchange["status"]
     assert without("hallucination", parsed(reply.text)) == parsed(exchange["body"])
     assert ("hallucination" in reply.text) == (exchange["status"] == 200)
@@ -50,13 +50,13 @@ def test_a_response_is_the_backends_own_plus_the_verdict(proxy, backend, name):
 @pytest.mark.parametrize(
     "name", [name for name in GUARDED if f"{name}.stream" in GUARDED and "n2" not in name]
 )
-def test_a_stream_gets_the_verdict_of_the_whole_response(proxy, backend, name):
+def test_a_stream_gets_the_verdict_of_the_whole_response(checking, backend, name):
     verdicts = []
     for exchange in (recording(name), recording(f"{name}.stream")):
         backend.script = replaying(exchange)
         events = [
             event.get("response", event)
-            for event in parsed(proxy.post(exchange["path"], json=exchange["request"]).text)
+            for event in parsed(checking.post(exchange["path"], json=exchange["request"]).text)
         ]
         verdicts += [event["hallucination"] for event in events if "hallucination" in event]
     whole, streamed = verdicts
@@ -80,10 +80,10 @@ def test_logprobs_are_asked_for_and_stripped(proxy, backend, api, stream):
 
 
 @pytest.mark.parametrize("name", ["chat-long", "chat-multibyte", "chat-sampled-n2", "chat-tool-call"])
-def test_a_client_that_wants_no_logprobs_gets_the_same_verdict_and_text(proxy, backend, name):
+def test_a_client_that_wants_no_logprobs_gets_the_same_verdict_and_text(checking, backend, name):
     exchange = recording(name)
     backend.script, request = replaying(exchange), exchange["request"]
-    replies = [proxy.post(CHAT, json=request | {"logprobs": wanted}).json() for wanted in (True, False)]
+    replies = [checking.post(CHAT, json=request | {"logprobs": wanted}).json() for wanted in (True, False)]
     assert without("logprobs", replies[0]) == without("logprobs", replies[1])
     assert {choice["logprobs"] for choice in replies[1]["choices"]} == {None}
 

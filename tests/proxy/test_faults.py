@@ -14,6 +14,7 @@ from support.proxy import free_port, payloads, raw_request, wait_until
 CHAT = PATHS["chat"]
 
 
+@pytest.mark.slow
 def test_a_backend_that_is_down_gives_502_and_is_used_again_once_it_is_back(start):
     port = free_port()
     proxy = start(upstream=f"http://127.0.0.1:{port}/v1")
@@ -39,6 +40,7 @@ def test_a_silent_backend_times_out_and_is_not_asked_twice(start, backend):
     assert len(backend.bodies) == 2
 
 
+@pytest.mark.slow
 def test_a_stream_may_outlast_the_timeout_while_it_keeps_coming(start, backend):
     def slowly(body):
         for _ in range(30):
@@ -144,6 +146,7 @@ def test_a_bad_body_is_a_400(proxy, body, code):
     "value", [None, 3, "text", [3], [{"role": [], "content": [{"text": 1}]}], {"a": 1}], ids=str
 )
 @every_openai_api
+@pytest.mark.slow
 def test_a_malformed_request_is_left_for_the_backend_to_refuse(proxy, backend, api, value):
     backend.script = lambda body: web.json_response({"error": {"message": "Bad"}}, status=422)
     names = (

@@ -15,7 +15,6 @@ from comeagain.engine.policy import NOTICE, REPLACEMENT
 from support.backend import answering, chat, error, plain, scripted_backend
 from support.exchanges import OPENAI, PATHS, ask, bearer, request_body, stored, whole_and_streamed
 from support.proxy import COMEAGAIN, Proxy, free_port, serve_process, wait_until
-from support.servers import listening
 
 QUESTION = "When does the Harbour Street pool open?"
 FACT = "The Harbour Street pool opens at 7 in the morning."
@@ -37,14 +36,6 @@ def index(tmp_path_factory):
     command = ["index", folder / "private-notes.md", "--index", folder / "index", "--embeddings", "off"]
     subprocess.run([*COMEAGAIN, *map(str, command)], check=True, capture_output=True)
     return folder / "index"
-
-
-@pytest.fixture(scope="module")
-def models():
-    """One model service, which all the proxies of this file share."""
-    port = free_port()
-    with listening([*COMEAGAIN, "models", "--port", port], port, stderr=subprocess.DEVNULL):
-        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +82,12 @@ def test_a_confident_wrong_answer_is_never_clear(guarded, backend, broken, failu
         return answering("It is shut on Sundays." if is_another else WRONG)(body | unsaid)
 
     backend.script = script
-    for team, api, stream in product(TEAMS, OPENAI, (False, True)):
+
+    def check(case):
+        team, api, stream = case
         received = ask(proxy, api, stream, bearer(team), question=QUESTION)
         record = stored(proxy, received.id, bearer(team))
-        verdict, case = record.json()["hallucination"], (team, api, stream)
+        verdict = record.json()["hallucination"]
         assert verdict["flagged"] is not False, case
         assert {each["stage"] for each in verdict["unchecked"]} == ({stage} - {None}), case
         assert received.verdict is None if team == "shadow" else received.verdict["score"] == verdict["score"]
@@ -104,6 +97,10 @@ def test_a_confident_wrong_answer_is_never_clear(guarded, backend, broken, failu
             assert received.text == WRONG + NOTICE * bool(team == "warn" and verdict["flagged"]), case
         assert verdict["would"] == ("block" if team == "shadow" else None)
         assert "kettle" not in received.raw + record.text and "private-notes" not in received.raw, case
+
+    # Several at once, since each may wait for a deadline.
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(check, product(TEAMS, OPENAI, (False, True))))
     assert proxy.metric("verdicts_total", outcome="clear") == 0
     assert proxy.metric("unchecked_total", **{"stage": stage} if stage else {}) == (24 if stage else 0)
     assert proxy.metric("shadow_actions_total", team="shadow", action="block") == 6
@@ -180,6 +177,7 @@ def test_a_repaired_answer_shows_no_passage(guarded, backend):
     assert "kettle" not in received.raw and "private-notes" not in received.raw
 
 
+@pytest.mark.slow
 def test_a_model_process_that_is_killed_comes_back(backend, index):
     backend.script = answering(FACT)
     flags = ("--upstream", backend.url, "--index", index, "--action", "block", "--threshold", 0.5)

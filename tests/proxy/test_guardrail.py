@@ -11,6 +11,8 @@ from support.backend import CUT, MODEL, answering, chat, chunk, entries, frame, 
 from support.exchanges import GUESS, PATHS, SURE, ask, every_api, request_body, whole_and_streamed
 from support.proxy import payloads
 
+pytestmark = pytest.mark.usefixtures("lone_worker")
+
 CHAT = PATHS["chat"]
 SURE_THEN_GUESS = f"{SURE} It was founded by *Zorblat* *Quenya* in *1234*. It lies on the Seine."
 ALL_THE_DETAIL = {
@@ -86,7 +88,8 @@ def test_a_clear_sentence_is_released_while_the_rest_is_written_with_keep_alives
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="The checker needs torch.")
-def test_a_sentence_that_evidence_flags_stops_the_generation_unless_usage_is_wanted(blocking, backend):
+def test_a_sentence_that_evidence_flags_stops_the_generation_unless_usage_is_wanted(start, backend, models):
+    blocking = start(action="block", model_service=models)
     refuted = {"stream": True, "comeagain": {"context": "The capital of France is Lyon."}}
     backend.script = lambda body: [*chat(body, SURE_THEN_GUESS)[:-2], Event()]
     assert ask(blocking, **refuted).blocked

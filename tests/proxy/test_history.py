@@ -95,6 +95,7 @@ def test_without_stored_text_another_worker_knows_that_it_lacks_the_turns(worker
 
 
 @pytest.mark.parametrize("store_text", [False, True])
+@pytest.mark.slow
 def test_no_key_sees_anothers_turns(worker, witness, store_text):
     passing = worker(store_text=store_text)
     say(passing, NEXT, say(passing, FIRST, headers=bearer("one")), headers=bearer("two"))

@@ -23,6 +23,8 @@ from support.exchanges import GUESS, PATHS, SURE, ask, bearer, read_reply, reque
 from support.gateway import GUARDRAIL, forced, guardrail_calls, hand_over, tool_call
 from support.proxy import serving
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lone_worker")]
+
 DETECTOR = load_detector("default")
 SENTENCES = [
     "Paris lies on the Seine{}.",
@@ -156,9 +158,7 @@ KEYS = ("plain-1", "plain-2", "team-1", "team-2")
 @pytest.fixture(scope="module", params=[":memory:", "off"])
 def shared(request, shared_backend):
     keys = {"api_keys": KEYS[:2], "keys": {name: {"key": name} for name in KEYS[2:]}}
-    given = Settings(
-        upstream=shared_backend.url, store=request.param, store_text=True, access_log=False, **keys
-    )
+    given = Settings(upstream=shared_backend.url, store=request.param, store_text=True, **keys)
     with serving(given) as proxy:
         yield proxy
 

@@ -29,6 +29,8 @@ from support.exchanges import GUESS, QUESTION, SURE, ask, every_api, request_bod
 from support.judges import is_question, is_second_call, is_wrong_in_exam, judging_backend
 from support.proxy import WITHOUT_MODELS, free_port, serve_process, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 WRONG = "The capital of France is Lyon."
 EXPLAINED = '"Lyon"\nIt is Paris.'
 

@@ -54,6 +54,7 @@ def test_a_compressed_body_is_read_within_the_limit(start, encoding, data, statu
     assert reply.status_code == status
 
 
+@pytest.mark.slow
 def test_clients_that_neither_send_nor_read_are_dropped(backend):
     backend.script = lambda body: [frame(chunk({}) | {"padding": "x" * 100_000})] * 2000
     with serve_process("--upstream", backend.url, "--client-timeout", 0.5) as proxy, ExitStack() as open_:
@@ -66,6 +67,7 @@ def test_clients_that_neither_send_nor_read_are_dropped(backend):
         wait_until(lambda: proxy.metric("requests_in_flight") == 0)
 
 
+@pytest.mark.slow
 def test_headers_that_never_end_are_dropped_long_before_the_timeout(backend):
     with (
         serve_process("--upstream", backend.url, "--client-timeout", 3600) as proxy,
@@ -78,6 +80,7 @@ def test_headers_that_never_end_are_dropped_long_before_the_timeout(backend):
         assert ask(proxy, headers={"x-token": "x" * 7000}).text == SURE
 
 
+@pytest.mark.slow
 def test_when_the_time_to_drain_is_over_clients_get_an_error_in_our_shape(backend):
     backend.script = lambda body: (
         [frame(chunk({"content": "The"})), Event()] if body.get("stream") else Event()

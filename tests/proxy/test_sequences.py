@@ -148,6 +148,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.server) for seed in (1, 2, 3))])
+@pytest.mark.slow
 def test_keys_stay_revoked_labels_stay_and_erased_text_is_gone(tmp_path, seed):
     chance = random.Random(seed)
     steps = [name for name, count in STEPS.items() for _ in range(count)]

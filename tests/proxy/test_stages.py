@@ -76,7 +76,7 @@ def test_the_rewrite_is_sent_and_its_pauses_never_come_back(start, backend, api,
 
 def test_only_the_text_of_a_final_user_message_changes(start, backend):
     proxy, image = (
-        start({"reprompter": Rewording()}, reprompt="always"),
+        start({"reprompter": Rewording()}, reprompt="always", evidence="off"),
         {"type": "image_url", "image_url": {"url": "u"}},
     )
     parts = [{"type": "text", "text": "Look.\n\nThink."}, image, {"type": "text", "text": QUESTION}]
@@ -308,10 +308,10 @@ def test_a_backend_error_that_quotes_the_prompt_reaches_no_verdict(start, backen
     assert "400" in verdict["note"] and "France" not in str(verdict)
 
 
-def test_a_judge_that_refuses_our_key_does_not_blame_the_clients(start):
+def test_a_judge_that_refuses_our_key_does_not_blame_the_clients(start, models):
     with scripted_backend() as judge:
         judge.key = "another"
-        proxy = start(judge="always", judge_upstream=judge.url, judge_model="big", evidence_deadline=300)
+        proxy = start(judge="always", judge_upstream=judge.url, judge_model="big", model_service=models)
         reply = proxy.post(
             "/v1/hallucination/check", json={"prompt": QUESTION, "answer": SURE, "context": SURE}
         )

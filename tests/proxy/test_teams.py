@@ -171,6 +171,7 @@ def test_each_model_may_have_its_own_backend(start, backend):
     assert proxy.get("/readyz").is_success
 
 
+@pytest.mark.slow
 def test_a_rotated_key_keeps_its_records_without_a_restart(backend, tmp_path):
     config = tmp_path / "settings.toml"
     config.write_text('[keys.support]\nkey = "old"')

@@ -88,10 +88,10 @@ def test_its_feedback_is_calibrated_on_exported_and_replayed():
     assert (replayed["answers"], replayed["labelled"]) == (46, 43)
 
 
-def test_an_index_is_searched():
-    with Guard(Settings(index="index", evaluator="gpt2")) as guard:
+def test_an_index_is_searched(models):
+    with Guard(Settings(index="index", evaluator="gpt2", model_service=models)) as guard:
         verdict = guard.check("How much does the Pro plan cost?", "The Pro plan costs 40 euros a month.")
-    assert verdict.flagged
+    assert verdict.flagged and not verdict.unchecked
     assert "24 euros" in verdict.evidence.sentences[0].quote
 
 

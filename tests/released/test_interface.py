@@ -47,9 +47,11 @@ def backend():
 
 
 @pytest.fixture(scope="module")
-def running(backend, tmp_path_factory):
+def running(backend, models, tmp_path_factory):
     store = tmp_path_factory.mktemp("store") / "verdicts.db"
-    with serving(Settings(upstream=backend.url, store=str(store), store_text=True)) as proxy:
+    with serving(
+        Settings(upstream=backend.url, store=str(store), store_text=True, model_service=models)
+    ) as proxy:
         yield proxy
 
 

@@ -33,6 +33,7 @@ def test_the_classifier_of_another_evaluator_is_refused(tmp_path):
         evaluator.check_extras(Settings(evaluator="gpt2", evaluator_detector=str(tmp_path / "d.json")))
 
 
+@pytest.mark.slow
 async def test_a_local_model_scores_text_without_the_backend(tmp_path):
     settings = Settings(evaluator=tiny_evaluator(tmp_path), evaluator_detector="default")
     stage = evaluator.build(settings, scheduler_of("evaluator", settings).run)

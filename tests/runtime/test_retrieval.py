@@ -13,7 +13,7 @@ from comeagain.engine.stages import Turn
 from comeagain.runtime import retrieval
 from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, choose_embeddings, open_indexer
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 HELP_CENTRE = Path(__file__).parents[2] / "examples/help-centre"
 

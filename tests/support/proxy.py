@@ -1,5 +1,6 @@
 """The proxy on a real socket: in a thread, or as the `comeagain serve` process."""
 
+import asyncio
 import json
 import os
 import socket
@@ -12,10 +13,12 @@ import time
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
 import uvicorn
+import uvicorn.server
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import SecretStr
 
@@ -27,6 +30,10 @@ WITHOUT_MODELS = [sys.executable, "-P", "-c", _HIDE_TORCH]
 """The command as the base install runs it, which loads no model."""
 # Loading the system's certificates for every client would be most of a test's time.
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+# uvicorn stops in steps of 0.1 s, which would be most of the rest.
+uvicorn.server.asyncio = SimpleNamespace(
+    **vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)}
+)
 
 
 def free_port():
@@ -34,11 +41,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "Gave up waiting."
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -66,7 +73,8 @@ class Proxy(httpx.Client):
 
     @cached_property
     def sdk(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        http = openai.DefaultHttpxClient(verify=_NO_CERTIFICATES)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=http)
 
     def __exit__(self, *error):
         if "sdk" in vars(self):
@@ -83,9 +91,15 @@ class Proxy(httpx.Client):
 
 @contextmanager
 def serving(settings: Settings, **stages):
-    """Without a judge unless one is set, since the exam would add calls to those that tests count."""
-    if "judge" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"judge": "off"})
+    """The proxy in a thread. Unless they are set, it has no judge and no access log.
+
+    The judge's exam would add calls to those that tests count. A request's log line follows its reply, so it
+    can come between two tests, when pytest captures nothing.
+    """
+    quiet = {"judge": "off", "access_log": False}
+    settings = settings.model_copy(
+        update={name: quiet[name] for name in quiet.keys() - settings.model_fields_set}
+    )
     if (settings.keys or settings.api_keys) and "metrics_key" not in settings.model_fields_set:
         settings = settings.model_copy(update={"metrics_key": SecretStr(METRICS_KEY)})
     with hosting(create_app(settings, **stages)) as proxy:
@@ -99,7 +113,7 @@ def hosting(app):
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
-    wait_until(lambda: server.started or not thread.is_alive(), 400)
+    wait_until(lambda: server.started or not thread.is_alive(), 400, pause=0.002)
     assert server.started
     try:
         with Proxy(f"http://127.0.0.1:{listener.getsockname()[1]}") as proxy:

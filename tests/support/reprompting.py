@@ -1,10 +1,5 @@
 """Paraphrases and a worker that need no language model."""
 
-import asyncio
-import socket
-import threading
-from contextlib import contextmanager
-
 from comeagain.engine.entailment import PairScores
 from comeagain.engine.reprompt.paraphrase import INSTRUCTION
 from comeagain.engine.reprompt.pauses import Pauser
@@ -13,8 +8,8 @@ from comeagain.engine.reprompt.worker import Attribution, Worker
 from comeagain.engine.text import WORD
 from comeagain.models.language import Language, topic_weights
 from comeagain.runtime import reprompt
-from comeagain.runtime.model_service import serve
 from comeagain.runtime.settings import Settings
+from support.servers import models_in_a_thread
 
 QUESTION = "Which river flows through Lyon?"
 PARAPHRASES = [
@@ -42,19 +37,8 @@ WORKER = Worker(
 )
 
 
-@contextmanager
 def model_service(monkeypatch):
-    """The URL of the real model service, with `WORKER` for its models."""
+    """The real model service, with `WORKER` for its models."""
     monkeypatch.setattr(reprompt, "load_worker", lambda settings: WORKER)
     monkeypatch.setattr(reprompt, "load_tagger", lambda settings: WORKER.pauser.tag)
-    listener, loop = socket.create_server(("127.0.0.1", 0)), asyncio.new_event_loop()
-    runner = loop.run_until_complete(serve(Settings(), listener, []))
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    try:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-    finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+    return models_in_a_thread(Settings())

@@ -1,14 +1,17 @@
 """Real servers on free loopback ports, which stop when their block ends."""
 
+import asyncio
 import shutil
 import socket
 import subprocess
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import yaml
 
+from comeagain.runtime import model_service
 from support.proxy import free_port, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -33,6 +36,22 @@ def listening(command, port, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def models_in_a_thread(settings):
+    """The URL of a model service in this process, which spares a test of a tiny model the import of torch."""
+    listener, loop = socket.create_server(("127.0.0.1", 0)), asyncio.new_event_loop()
+    runner = loop.run_until_complete(model_service.serve(settings, listener, []))
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
 
 
 @contextmanager

@@ -36,11 +36,11 @@ def reader():
         yield backend
 
 
-def test_a_wrong_answer_is_repaired_from_indexed_documents(tmp_path, reader):
+def test_a_wrong_answer_is_repaired_from_indexed_documents(tmp_path, reader, models):
     (tmp_path / "ships.md").write_text(SHIP)
     assert "1 indexed" in run("index", tmp_path, "--index", tmp_path / "index", "--embeddings", "off")[0][0]
     flags = ["--upstream", reader.url, "--index", tmp_path / "index", "--reprompt", "on-flag"]
-    with serve_process(*flags) as proxy:
+    with serve_process(*flags, "--model-service", models) as proxy:
         body = {"model": MODEL, "messages": [{"role": "user", "content": WHEN}]}
         response = proxy.post("/v1/chat/completions", json=body).json()
     verdict = response["hallucination"]
@@ -48,7 +48,7 @@ def test_a_wrong_answer_is_repaired_from_indexed_documents(tmp_path, reader):
     assert (verdict["evidence"]["repaired"], SHIP in json.dumps(verdict)) == (True, False)
 
 
-def test_eval_ranks_labelled_answers_beside_the_baselines(tmp_path):
+def test_eval_ranks_labelled_answers_beside_the_baselines(tmp_path, models):
     """One right answer is mislabelled, and the rows share a context, which must not empty the interval."""
     answers = {
         "1912": False,
@@ -60,17 +60,19 @@ def test_eval_ranks_labelled_answers_beside_the_baselines(tmp_path):
     rows = (
         {"context": SHIP, "question": WHEN, "answer": text, "wrong": wrong} for text, wrong in answers.items()
     )
-    heading, _, row, *_ = run("eval", "evidence", write(tmp_path / "own.jsonl", *rows), "--out", tmp_path)
+    table = write(tmp_path / "own.jsonl", *rows)
+    heading, _, row, *_ = run("eval", "evidence", table, "--out", tmp_path, "--model-service", models)
     cells = dict(zip(heading, row, strict=True))
     value, low, high = map(float, re.findall(r"[\d.]+", cells["Score"]))
     assert (cells["Answers"], value > 0.6, float(cells["New words"]) > 0.6) == ("5", True, True)
     assert low < high
 
 
-def test_eval_measures_repair_and_never_asks_twice(tmp_path, reader):
+def test_eval_measures_repair_and_never_asks_twice(tmp_path, reader, models):
     questions = write(tmp_path / "own.jsonl", {"context": SHIP, "question": WHEN, "answer": "1912"})
+    flags = ["--upstream", reader.url, "--model-service", models, "--out", tmp_path]
     for _ in range(2):
-        table = run("eval", "evidence", "--questions", questions, "--upstream", reader.url, "--out", tmp_path)
+        table = run("eval", "evidence", "--questions", questions, *flags)
     right = {row[0]: row[1][:5] for row in table[2:6]}
     assert right == {"Bare model": "0.000", "Block": "0.000", "Repair": "1.000", "Repair and block": "1.000"}
     # The question alone, with the passage's best sentences, and with the whole passage.

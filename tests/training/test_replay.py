@@ -67,7 +67,7 @@ def backend():
 
 @contextmanager
 def traffic(backend, numbers, label=False, **settings):
-    settings = Settings(**{"upstream": backend.url, "store": "off", "access_log": False} | settings)
+    settings = Settings(**{"upstream": backend.url, "store": "off"} | settings)
     with serving(settings, verifier=Harsh(), reprompter=Unhelpful()) as proxy:
         proxy.replies = []
         for number in numbers:

@@ -62,6 +62,7 @@ def test_details_must_survive(question, faithful, changed):
     assert not keeps_details(question, changed)
 
 
+@pytest.mark.slow
 def test_each_gate_names_its_rejections(read):
     expected = {
         "Can you tell me how many grams are in a pound?": None,
@@ -91,6 +92,7 @@ def test_each_gate_names_its_rejections(read):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_model_passes_free_synonyms_and_stops_a_changed_meaning(read, question, faithful, changed):
     assert [each.rejected for each in gate(question, [faithful, changed], read)] == [None, "not_entailed"]
 

@@ -23,12 +23,12 @@ WRONG = "Just bring it to any store and we will pay you in cash, no receipt need
 
 
 @pytest.fixture(scope="module")
-def served():
+def served(models):
     with scripted_backend() as backend:
         settings = Settings(
             upstream=backend.url,
             store="off",
-            access_log=False,
+            model_service=models,
             evidence="always",
             evidence_deadline=300,
             models={"blocking": {"action": "block", "threshold": 0.5}},

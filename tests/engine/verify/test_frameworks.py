@@ -8,7 +8,7 @@ from comeagain.engine.prompt import Message, Prompt
 from comeagain.runtime.dialects.anthropic import Messages
 from support.citations import BIKES, PASSAGES, QUESTION, Check, spans_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 def langchain_documents():

@@ -22,9 +22,9 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def served():
+def served(models):
     with scripted_backend() as backend:
-        given = {"evidence": "always", "evidence_deadline": 150, "judge": "off", "access_log": False}
+        given = {"evidence": "always", "evidence_deadline": 150, "model_service": models}
         with serving(Settings(upstream=backend.url, store="off", **given)) as proxy:
             yield backend, proxy
 

@@ -19,6 +19,7 @@ from comeagain.training.checker.run import Recipe, train
 from comeagain.training.checker.threshold import Scored, fit_threshold
 from support.backend import scripted_backend
 from support.checkers import tiny_base
+from support.servers import models_in_a_thread
 
 SHOP = "The shop opens at nine."
 
@@ -54,12 +55,13 @@ def test_a_trained_folder_is_served_and_can_be_trained_further(given, tmp_path):
     with pytest.raises(ComeAgainError, match="already holds a checker"):
         run(table, "--out", tmp_path / "first")
     shutil.rmtree(tmp_path / "first")
-    with scripted_backend() as backend:
-        settings = Settings(
-            upstream=backend.url, checker_model=str(tmp_path / "second"), evidence_deadline=300
-        )
-        with Guard(settings) as guard:
-            verdict = guard.check("", "It opens at ten.", context=SHOP)
+    own = {"checker_model": str(tmp_path / "second"), "evidence_deadline": 300}
+    with (
+        scripted_backend() as backend,
+        models_in_a_thread(Settings(**own)) as url,
+        Guard(Settings(upstream=backend.url, model_service=url, **own)) as guard,
+    ):
+        verdict = guard.check("", "It opens at ten.", context=SHOP)
     assert verdict.flagged and "ten" in verdict.spans[0].text
 
 
@@ -72,6 +74,7 @@ def test_an_english_checker_is_not_trained_on_answers_that_it_would_never_be_giv
 
 def test_a_stopped_run_carries_on(given, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", -1)
+    monkeypatch.setattr(loop, "EXAMPLES_A_STEP", 2)
     recipe, steps = Recipe([given[0]], [1], [given[0]], base=given[1], steps=3), []
 
     def report(title, step, *_):
