@@ -1,6 +1,7 @@
 """The sample help centre, searched with the real embedding model."""
 
 import shutil
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from comeagain.engine.policy import Grounding
 from comeagain.engine.prompt import Message, Prompt
 from comeagain.engine.stages import Turn
 from comeagain.runtime import retrieval
+from comeagain.runtime.model_service import Models
 from comeagain.runtime.retrieval import DEFAULT_EMBEDDINGS, VectorSearch, choose_embeddings, open_indexer
+from support.servers import models_in_a_thread
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -55,6 +58,19 @@ async def test_paraphrases_other_languages_and_follow_ups_are_found(index, said,
     passages, failures = await search(index, *said)
     assert not failures
     assert any(fact in passage.text and passage.origin == "index" for passage in passages[:3])
+
+
+@pytest.fixture
+def service():
+    with models_in_a_thread(Settings()) as url:
+        yield url
+
+
+async def test_the_model_service_searches_by_meaning(index, service):
+    turn = Turn(Prompt.of("¿Dónde se guardan mis datos?"), None, grounding=Grounding(index=str(index)))
+    async with aclosing(Models(service)) as work:
+        passages, failures = await retrieval.build(Settings(index=index), work).open()(turn, 300)
+    assert not failures and any("Frankfurt" in passage.text for passage in passages[:3])
 
 
 async def test_when_the_model_fails_the_words_are_kept_and_the_failure_is_named(index):

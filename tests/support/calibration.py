@@ -3,11 +3,15 @@
 import json
 import math
 import random
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from comeagain.cli.main import build_app
+from comeagain.runtime.settings import Settings
+from support.servers import models_in_a_thread
 
 NAMES = ["Austen", "Brontë", "Conrad", "Dickens", "Eliot", "Forster", "Gaskell", "Hardy"]
 WINDOW = 64
@@ -49,6 +53,15 @@ def run(command, *arguments):
     )
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+@contextmanager
+def served_evaluator(folder):
+    """The name of a `tiny_evaluator`, which commands reach through a model service in this process."""
+    name = tiny_evaluator(folder)
+    with models_in_a_thread(Settings(evaluator=name)) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMEAGAIN_MODEL_SERVICE", url)
+        yield name
 
 
 def tiny_evaluator(folder, kind="causal", chat_template=None):

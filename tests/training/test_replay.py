@@ -242,11 +242,11 @@ def test_each_team_is_replayed_under_its_own_table(plain):
     assert changes == {("a", "flagged", "blocked")}
 
 
-def test_a_stage_that_the_policy_adds_is_run_on_the_stored_text(plain, staged):
+def test_a_stage_that_the_policy_adds_is_run_on_the_stored_text(plain, staged, models):
     Path("docs").mkdir()
     Path("docs/novels.txt").write_text("".join(f"Austen wrote novel {n}.\n\n" for n in range(80)))
-    run("index", "docs", "--index", "index")
-    result = replay(plain[0], "--limit", 6, index="index")
+    run("index", "docs", "--index", "index", "--embeddings", "off")
+    result = replay(plain[0], "--limit", 6, index="index", model_service=models)
     assert "6 answers went through a stage that the new policy adds." in result["notes"]
     assert result["figures"]["Wrong answers missed"]["after"]["count"] == 0
     assert "All answers unchecked" not in result["figures"]

@@ -6,12 +6,13 @@ import pytest
 from comeagain.engine.errors import ComeAgainError
 from comeagain.runtime.dialects import Chat
 from comeagain.training.scoring import read_exchanges
-from support.calibration import recorded_answers, run, tiny_evaluator, write_lines
+from support.calibration import recorded_answers, run, served_evaluator, write_lines
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return "--evaluator", tiny_evaluator(tmp_path_factory.mktemp("tiny")), "--evaluator-detector", "default"
+@pytest.fixture
+def tiny(tmp_path):
+    with served_evaluator(tmp_path / "tiny") as name:
+        yield "--evaluator", name, "--evaluator-detector", "default"
 
 
 @pytest.fixture
