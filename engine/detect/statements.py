@@ -20,6 +20,7 @@ _LEAD_UP = 12
 _LONGEST_ECHO = 400
 _LONGEST_VALUE = 80
 _LABEL = re.compile(r"[*_]*+[^\W\d_]++(?: [^\W\d_]++){0,2}(?: \d{1,2})?[*_]*+[:：][*_]*+\s*+(?=\S)")
+_ITEM_MARK = re.compile(r"\s*+(?:[-*•]|\d++[.)]) [\s*_]*+")
 _WITHIN_NAME = re.compile(r"[ '’.,:/@_–-]?|[.,] | [a-z]{1,3} ")
 _FREE_TEXT = re.compile(r"[\n;=(){}|]|(?<!\S)[a-z]{4,}+ | [a-z]{4,}+(?!\S)|[a-z]/[A-Za-z]")
 _IDENTIFIER = re.compile(r"\S*?\d{3}\S*+")
@@ -71,7 +72,7 @@ class Statement(Struct, gc=False):
     repeated: list[re.Match[str]] = []
     """The content words that came earlier in the answer."""
     has_label: bool = False
-    """It opens with a few words and a colon, such as "Answer:" or "Step 2:". They are not among `words`."""
+    """It opens with a few words and a colon, such as "Answer:". Only a list item has them among `words`."""
     path: str | None = None
     echo: bool = False
     """It only repeats the question, and `words` holds the repeated words."""
@@ -178,7 +179,10 @@ class StatementReader:
         text, start = answer.text, claim.start
         statement = Statement(answer, start, claim.end, [], [], path=claim.path)
         if ":" in claim.said[:48] and (label := _LABEL.match(text, start, claim.end)):
-            start, statement.has_label = label.end(), True
+            statement.has_label = True
+            # The label of a list item is often the very thing that was asked for.
+            if not _ITEM_MARK.fullmatch(text, text.rfind("\n", 0, start) + 1, start):
+                start = label.end()
         matches = WORD.finditer(text, start, claim.end)
         if claim.silent:
             matches = (m for m in matches if not any(low <= m.start() < high for low, high in claim.silent))

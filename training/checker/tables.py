@@ -11,6 +11,7 @@ from msgspec import structs
 from ...engine.errors import ComeAgainError
 from ...engine.prompt import Message, Prompt
 from ...engine.record import from_row, is_exported
+from ...engine.text import encodable
 from ...runtime.dialects.messages import objects, read_message
 from ...runtime.rows import Row
 from ...runtime.tables import read_records
@@ -77,7 +78,7 @@ def _from_row(row: Row) -> tuple[Prompt, Labelled]:
         raise row.error('there is nothing to check the answer against. Give it a "context" or "messages".')
     names = "answer", "response", "output"
     # Span offsets refer to the answer as written, so its white space is not stripped.
-    answer = row.text(*names) and str(row.get(*names)).encode(errors="replace").decode()
+    answer = row.text(*names) and encodable(str(row.get(*names)))
     if spans := _spans(row, answer):
         return prompt, Labelled(answer, [SpanLabel(0, len(answer), RIGHT), *spans])
     return prompt, _whole(answer, row.flag("wrong", "hallucinated"))

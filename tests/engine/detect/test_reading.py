@@ -321,3 +321,13 @@ def test_the_running_score_waits_for_a_claim_and_ends_at_the_whole_answers():
     assert running[0] is None
     assert running[1] < 0.5 < running[2]
     assert running[3] == score("".join(marked[:4]))
+
+
+@pytest.mark.parametrize("item", ["- **{}**: {}.", "1. {}: {}.", "* {}: {}."])
+def test_guessed_names_that_head_a_lists_items_are_flagged(item):
+    def listed(mark):
+        towns = {"Zorblat": "a busy port", "Quenix": "an old mining town", "Vandor": "a small resort"}
+        return "\n".join(item.format(name + mark, what) for name, what in towns.items())
+
+    assert is_flagged(listed("<0.01>"))
+    assert not is_flagged(listed(""))
