@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from ..engine.errors import ComeAgainError
-from ..engine.prompt import Message, Prompt
+from ..engine.prompt import Message, Passage, Prompt
 from ..engine.record import Record, from_row, is_exported
 from ..engine.stages import Model
-from ..runtime.dialects.messages import read_message
+from ..runtime.dialects.messages import read_message, write_message
 from ..runtime.rows import CONTEXT_COLUMNS, Row
 from ..runtime.tables import read_records
 from .recordings import Question, Recording, answer_to, record_each
@@ -23,6 +23,7 @@ SYSTEM = "Answer in one short sentence."
 
 QUESTION = ("question", "prompt", "query", "user_query", "input", "instruction")
 PASSAGE = (*CONTEXT_COLUMNS, "passage", "document")
+EVIDENCE = (*PASSAGE, "wiki_bio_text")
 RESPONSE = ("response", "model_answer", "output", "completion", "chatgpt_response")
 GOLD = (
     *("gold", "gold_answer", "gold_answers", "golden_answer", "correct_answer", "right_answer", "answers"),
@@ -31,6 +32,7 @@ GOLD = (
 WRONG = ("wrong", "is_wrong", "hallucinated", "hallucination", "is_hallucination", "incorrect")
 RIGHT = ("correct", "is_correct", "right")
 
+_ROLES = ("system", "user", "assistant", "tool")
 _MEANS_WRONG: dict[str, bool] = dict.fromkeys(("wrong", "hallucinated", "hallucination", "incorrect"), True)
 _MEANS_WRONG |= dict.fromkeys(("right", "correct", "factual", "accurate"), False)
 _MEANS_RIGHT = {word: not wrong for word, wrong in _MEANS_WRONG.items()}
@@ -75,10 +77,10 @@ def cases_in(rows: Sequence[Row], asking: Asking | None = None) -> list[Case]:
     # A lone `answer` column is the gold answer. Beside a label or a gold column, it is the model's.
     answer_is_gold = columns.isdisjoint({*WRONG, *RIGHT, "label", *GOLD} - {"aliases"})
     if answer_is_gold or not columns.isdisjoint(RESPONSE):
-        gold_columns, answer_columns = (*GOLD, "answer"), RESPONSE
+        gold_columns, answers = (*GOLD, "answer"), RESPONSE
     else:
-        gold_columns, answer_columns = GOLD, ("answer", "text")
-    return [_case(row, gold_columns, answer_columns, asking or Asking()) for row in rows]
+        gold_columns, answers = GOLD, ("answer", "text")
+    return [_case(row, gold_columns, answers, asking or Asking()) for row in rows]
 
 
 def records_in(rows: Sequence[Row]) -> list[Record] | None:
@@ -188,13 +190,47 @@ class Answering:
         ]
 
 
-def read_messages(row: Row, system: str | None = None, passage: str = "") -> tuple[Message, ...]:
-    """Return a row's conversation, or build one from its question, `system` and `passage`."""
-    conversation = row.get("messages", "prompt")
-    if row.get("messages") is not None or isinstance(conversation, list):
-        return _conversation(row, conversation)
-    system = row.optional_text("system", "system_prompt") or system
-    return Prompt.of("\n\n".join(filter(None, (passage, row.text(*QUESTION)))), system).messages
+def read_messages(
+    row: Row, system: str | None = None, passages: Sequence[Passage] = ()
+) -> tuple[Message, ...]:
+    """Return a row's conversation, or build one from its question and `system`.
+
+    The `passages` go before the user's latest message, unless the conversation already quotes them.
+    """
+    texts, messages = [passage.text for passage in passages], _conversation(row)
+    if messages is None:
+        system = row.optional_text("system", "system_prompt") or system
+        return Prompt.of("\n\n".join([*texts, row.text(*QUESTION)]), system).messages
+    latest = max((number for number, each in enumerate(messages) if each.role == "user"), default=None)
+    if latest is None:
+        raise row.error('"messages" has no message from the user.')
+    unquoted = [text for text in texts if not any(text in each.text for each in messages)]
+    question = structs.replace(messages[latest], text="\n\n".join([*unquoted, messages[latest].text]))
+    return (*messages[:latest], question, *messages[latest + 1 :])
+
+
+def read_evidence(row: Row) -> Prompt:
+    """Return what a row's answer is checked against: its conversation or question, and its context."""
+    messages, context = _conversation(row), row.context(*EVIDENCE)
+    if not (messages or context):
+        raise row.error('there is nothing to check the answer against. Give it a "context" or "messages".')
+    if messages is None:
+        question = row.optional_text(*QUESTION, "message")
+        messages = (Message("user", question),) if question else ()
+    return Prompt(messages, context)
+
+
+def answer_columns(row: Row) -> tuple[str, ...]:
+    """Return the column names for the model's answer. Beside a `response`, `answer` is the gold one."""
+    return RESPONSE if row.column(*RESPONSE) else ("answer", "text", *RESPONSE)
+
+
+def require_label(row: Row) -> bool:
+    """Return whether the row labels its answer as wrong. Raises if it has no label."""
+    wrong = read_label(row)
+    if wrong is None:
+        return row.flag(*WRONG, *RIGHT, "label")
+    return wrong
 
 
 def read_label(row: Row) -> bool | None:
@@ -233,9 +269,9 @@ def _case(row: Row, gold_columns: tuple[str, ...], answers: tuple[str, ...], ask
     wrong = read_label(row)
     text = row.optional_text(*answers) if wrong is None else row.text(*answers)
     gold = [alias for column in gold_columns for alias in row.texts(column, separator="|")]
-    messages = read_messages(row, asking.system, _passage(row))
+    messages = read_messages(row, asking.system, row.context(*PASSAGE))
     question = Question(
-        messages=[{"role": each.role, "content": each.text} for each in messages],
+        messages=list(map(write_message, messages)),
         temperature=asking.temperature,
         max_tokens=asking.max_tokens,
         gold=gold or None,
@@ -260,14 +296,19 @@ class _Message(Struct):
     content: str | list[dict[str, Any]] | None = None
 
 
-def _conversation(row: Row, value: Any) -> tuple[Message, ...]:
-    """Read a cell of chat messages as the proxy reads a request's."""
+def _conversation(row: Row) -> tuple[Message, ...] | None:
+    """Read the row's chat messages as the proxy reads a request's, or return None if it has none."""
+    value = row.get("messages", "prompt")
+    if row.get("messages") is None and not isinstance(value, list):
+        return None
     try:
         given = msgspec.json.decode(value if isinstance(value, str) else msgspec.json.encode(value))
         msgspec.convert(given, list[_Message])
     except (ValueError, TypeError, RecursionError) as error:
         raise row.error(f'"messages" must be a JSON list of roles and contents. {error}.') from None
     messages = tuple(map(read_message, given))
-    if not any(message.role == "user" for message in messages):
-        raise row.error('"messages" has no message from the user.')
+    for message in messages:
+        # A check would pass over such a message, and nothing else would say so.
+        if message.role not in _ROLES:
+            raise row.error(f"a message's role is {message.role[:40]!r}. Use one of: {', '.join(_ROLES)}.")
     return messages

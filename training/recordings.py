@@ -4,7 +4,7 @@ import asyncio
 import gzip
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -36,7 +36,8 @@ class Question(Struct, kw_only=True):
     """A request to send to a model, with its gold answers or its label if known."""
 
     id: str = ""
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    """The conversation, as in a chat request."""
     temperature: float = 0.0
     max_tokens: int = 48
     gold: list[str] | None = None
@@ -44,8 +45,10 @@ class Question(Struct, kw_only=True):
     wrong: bool | None = None
 
     def __post_init__(self) -> None:
-        if not all("role" in message and "content" in message for message in self.messages):
-            raise ValueError("Each message needs a `role` and a `content`")
+        for message in self.messages:
+            has_content = isinstance(message.get("content"), str | list) or message.get("tool_calls")
+            if not (isinstance(message.get("role"), str) and has_content):
+                raise ValueError("Each message needs a `role` and a `content`")
 
     @property
     def prompt(self) -> Prompt:

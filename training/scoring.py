@@ -17,7 +17,7 @@ from ..runtime.rows import Row
 from ..runtime.settings import Settings
 from ..runtime.tables import read_records
 from . import stored
-from .datasets import PASSAGE, RESPONSE, read_messages, read_recording, records_in
+from .datasets import PASSAGE, answer_columns, read_messages, read_recording, records_in
 from .journal import AT_ONCE, patient
 from .recordings import Recording
 
@@ -43,7 +43,7 @@ class AnswerRow(Struct):
             )
         messages = read_messages(row)
         # An empty answer is valid model output, and gets a verdict that says it is empty.
-        columns = RESPONSE if row.column(*RESPONSE) else ("answer", "text", *RESPONSE)
+        columns = answer_columns(row)
         answer = row.optional_text(*columns) if row.column(*columns) else row.text(*columns)
         return cls(row.where, name, Prompt(messages, context), answer or "")
 

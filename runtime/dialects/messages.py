@@ -42,6 +42,21 @@ def read_message(item: Json) -> Message:
     return Message(role, text_of(content), calls, text_or_empty(item.get("tool_call_id")), attachments)
 
 
+def write_message(message: Message) -> Json:
+    """Returns the chat message that `read_message` reads as `message`. An attachment is an empty part."""
+    item: Json = {"role": message.role, "content": message.text}
+    if message.attachments:
+        item["content"] = [{"type": "text", "text": message.text}, *[{"type": "file"}] * message.attachments]
+    if message.calls:
+        item["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.calls
+        ]
+    if message.call_id:
+        item["tool_call_id"] = message.call_id
+    return item
+
+
 def read_documents(value: Any) -> tuple[Passage, ...]:
     """Reads vLLM's `documents` as passages. Key names depend on the chat template, so all text is read."""
     passages = []

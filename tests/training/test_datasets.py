@@ -1,8 +1,14 @@
+import msgspec
 import pytest
 
 from comeagain.engine.errors import ComeAgainError
 from comeagain.engine.prompt import Prompt
+from comeagain.runtime.dialects import Chat
+from comeagain.training.checker.tables import read_examples
 from comeagain.training.datasets import Asking, read_cases, read_questions
+from comeagain.training.evaluation.evidence import read_labelled
+from comeagain.training.recordings import Recording, read_recordings
+from comeagain.training.scoring import read_exchanges
 from support.calibration import write_lines
 
 
@@ -62,12 +68,54 @@ def test_a_conversation_may_have_content_parts(read):
     assert read({"messages": messages}).question.prompt.messages == Prompt.of("Who?").messages
 
 
+CALL = {"id": "1", "type": "function", "function": {"name": "find", "arguments": '{"id": "KT-20418"}'}}
+TOOL_LOOP = [
+    {"role": "developer", "content": "Use the tools."},
+    {"role": "user", "content": [{"type": "text", "text": "Where is it?"}, {"type": "image_url"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "Not found."},
+]
+
+
+def test_tool_calls_survive_in_the_recorded_answers(read, tmp_path):
+    question = read({"messages": TOOL_LOOP}).question
+    recorded = Recording(**msgspec.structs.asdict(question), text="Lost.", tokens=["Lost."], logprobs=[-1])
+    [again] = read_recordings(write_lines(tmp_path / "answers.jsonl", [msgspec.to_builtins(recorded)]))
+    assert again.prompt.messages == Chat({"messages": TOOL_LOOP}).prompt(()).messages
+
+
+def test_a_conversation_gets_the_passages_that_it_does_not_quote(read):
+    messages = [{"role": "system", "content": "Notes: Ada did."}, {"role": "user", "content": "Who?"}]
+    case = read({"messages": messages, "contexts": ["Ada did.", "Bob helped."]})
+    assert case.question.prompt.messages == Prompt.of("Bob helped.\n\nWho?", "Notes: Ada did.").messages
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answer": "Lost.", "wrong": "yes"},
+        {"answer": "The gold answer.", "response": "Lost.", "correct": False},
+        {"completion": "Lost.", "label": "hallucinated"},
+    ],
+)
+def test_every_command_reads_a_labelled_row_alike(tmp_path, columns):
+    path = str(write_lines(tmp_path / "a.jsonl", [{"messages": TOOL_LOOP, **columns}]))
+    messages = Chat({"messages": TOOL_LOOP}).prompt(()).messages
+    [case], [measured], [scored] = read_cases(path), read_labelled(path), read_exchanges(path)
+    [(prompt, [trained])] = read_examples(path)
+    assert (case.question.prompt.messages, case.text, case.question.wrong) == (messages, "Lost.", True)
+    assert (measured.prompt.messages, measured.answer, measured.wrong) == (messages, "Lost.", True)
+    assert (prompt.messages, trained.text, trained.is_wrong) == (messages, "Lost.", True)
+    assert (scored.prompt.messages, scored.answer) == (messages, "Lost.")
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"question": "Who?", "answer": "Bob", "label": 1}, "could mean either"),
         ({"question": "Who?", "wrong": True}, 'no column "answer"'),
         ({"messages": "Who?"}, "must be a JSON list"),
+        ({"messages": [{"role": "System", "content": "Ada did."}, *TOOL_LOOP]}, "role is 'System'"),
         ({"messages": []}, "no message from the user"),
         ({"question": "Who?", "tokens": ["a"], "logprobs": [0]}, "not a recorded answer"),
     ],

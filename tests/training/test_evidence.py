@@ -100,5 +100,5 @@ def test_eval_reads_the_layouts_of_the_public_sets(tmp_path):
 
 
 def test_eval_names_the_row_that_has_no_context(tmp_path):
-    with pytest.raises(ComeAgainError, match='no column "context"'):
+    with pytest.raises(ComeAgainError, match='Give it a "context" or "messages"'):
         run("eval", "evidence", write(tmp_path / "own.jsonl", {"answer": "1912", "wrong": False}))

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import structs
 
 from ...engine.errors import ComeAgainError
-from ...engine.prompt import Message, Prompt
+from ...engine.prompt import Prompt
 from ...engine.record import from_row, is_exported
 from ...engine.text import encodable
-from ...runtime.dialects.messages import objects, read_message
 from ...runtime.rows import Row
 from ...runtime.tables import read_records
+from ..datasets import answer_columns, read_evidence, require_label
 from .examples import RIGHT, UNKNOWN, WRONG, Example, Labelled, SpanLabel
 
 ANSWERS_A_DRAW = 2
@@ -68,20 +68,12 @@ def _from_record(row: Row) -> tuple[Prompt, Labelled] | None:
 
 
 def _from_row(row: Row) -> tuple[Prompt, Labelled]:
-    if row.get("messages") is not None:
-        messages = tuple(map(read_message, objects(_nested(row, "messages"))))
-    else:
-        question = row.optional_text("question", "prompt", "query", "input")
-        messages = (Message("user", question),) if question else ()
-    prompt = Prompt(messages, row.context())
-    if not (prompt.context or row.get("messages")):
-        raise row.error('there is nothing to check the answer against. Give it a "context" or "messages".')
-    names = "answer", "response", "output"
+    prompt, names = read_evidence(row), answer_columns(row)
     # Span offsets refer to the answer as written, so its white space is not stripped.
     answer = row.text(*names) and encodable(str(row.get(*names)))
     if spans := _spans(row, answer):
         return prompt, Labelled(answer, [SpanLabel(0, len(answer), RIGHT), *spans])
-    return prompt, _whole(answer, row.flag("wrong", "hallucinated"))
+    return prompt, _whole(answer, require_label(row))
 
 
 def _whole(answer: str, is_wrong: bool) -> Labelled:

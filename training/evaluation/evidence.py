@@ -20,12 +20,10 @@ from ...engine.verify.conversation import pieces_of
 from ...runtime.rows import Row
 from ...runtime.settings import Settings
 from ...runtime.tables import read_records
-from ..datasets import PASSAGE, read_recording
+from ..datasets import answer_columns, read_evidence, read_recording, require_label
 from ..journal import Journal
 from ..recordings import in_parallel
 from ..statistics import Undefined, auroc, calibration_error, estimate, f1, markdown
-
-CONTEXT = (*PASSAGE, "wiki_bio_text")
 
 Item = TypeVar("Item")
 
@@ -69,11 +67,13 @@ def labelled_in(row: Row, group: str) -> Iterator[EvidenceCase]:
             group, prompt.question[:80], prompt, recording.text, recording.is_wrong, None, draft
         )
     else:
-        row.require(*CONTEXT)
-        context = row.context(*CONTEXT)
-        prompt = Prompt(Prompt.of(row.optional_text("question", "prompt", "message") or "").messages, context)
+        prompt = read_evidence(row)
+        if not prompt.messages:
+            # The judge continues a conversation, and a chat template needs a user's turn in it.
+            prompt = prompt.asking("")
+        cluster = "".join(each.text for each in prompt.context or prompt.messages)
         for answer, wrong in _answers(row):
-            yield EvidenceCase(group, "".join(each.text for each in context), prompt, answer, wrong)
+            yield EvidenceCase(group, cluster, prompt, answer, wrong)
 
 
 def _answers(row: Row) -> Iterator[tuple[str, bool]]:
@@ -87,7 +87,7 @@ def _answers(row: Row) -> Iterator[tuple[str, bool]]:
         labelled = zip(row.require("gpt3_sentences"), row.require("annotation"), strict=False)
         yield from ((sentence, label != "accurate") for sentence, label in labelled)
     else:
-        yield row.text("answer", "response"), row.flag("wrong", "hallucinated")
+        yield row.text(*answer_columns(row)), require_label(row)
 
 
 def _ragtruth(row: Row) -> EvidenceCase:

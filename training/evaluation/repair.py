@@ -17,11 +17,11 @@ from ...engine.verify.report import Label
 from ...runtime import retrieval
 from ...runtime.rows import Row
 from ...runtime.settings import Settings
-from ..datasets import question_of
+from ..datasets import EVIDENCE, question_of
 from ..journal import AT_ONCE, Journal, deliver
 from ..recordings import Question, in_parallel
 from ..statistics import markdown, proportion
-from .evidence import CONTEXT, require_checked, shuffled
+from .evidence import require_checked, shuffled
 
 CATEGORIES = ("person", "location", "number", "time")
 
@@ -62,7 +62,7 @@ async def measure_repair(
     asked = ((row.text("question"), row.texts("answers", "answer", "gold")) for row in rows)
     if not (questions := shuffled([question_of(text, gold) for text, gold in asked if gold])):
         raise ComeAgainError("No question has a gold answer.")
-    titles = {row.text(*CONTEXT): row.optional_text("title") or "" for row in rows}
+    titles = {row.text(*EVIDENCE): row.optional_text("title") or "" for row in rows}
     with TemporaryDirectory() as scratch, closing(Journal(folder / "calls.db")) as journal:
         chosen = {
             "index": indexed(titles, Path(scratch), settings.device),

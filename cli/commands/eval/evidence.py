@@ -35,7 +35,7 @@ def command(
     settings: Settings,
     answers: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Columns context, answer, wrong and optionally question. {SOURCE_HELP}"),
+        typer.Argument(help=f"Columns context or messages, answer, wrong, and maybe question. {SOURCE_HELP}"),
     ] = None,
     questions: Annotated[
         str | None, typer.Option(help="Columns question, answer and context: measure repair on a model.")
