@@ -252,8 +252,20 @@ async def check_store(settings: Settings) -> Diagnosis:
     return Diagnosis("ok", "Store", f"{store.description}.")
 
 
+def _asks_for_evidence(settings: Settings) -> bool:
+    try:
+        return any(policy.evidence not in (None, "off") for policy in Policies(settings).all)
+    except ComeAgainError:
+        return False  # `check_detector` reports what is wrong with the policies.
+
+
 def check_extras(settings: Settings) -> Iterator[Diagnosis]:
-    needed = [evaluator, evidence] + ([] if settings.reprompt in (None, "off") else [reprompt])
+    """Reports the extras that the settings need as problems, and the other missing ones as notes."""
+    needed = [evaluator, evidence]
+    if settings.reprompt not in (None, "off") and reprompt.needs_models(settings):
+        needed.append(reprompt)
+    if _asks_for_evidence(settings) and not evidence.has_checker(settings):
+        yield Diagnosis("problem", "Settings", str(MissingExtra("The evidence check", "evidence")))
     for stage in () if settings.model_service else needed:
         try:
             stage.check_extras(settings)

@@ -64,9 +64,11 @@ def require_models() -> None:
 
 
 def describe(settings: Settings) -> list[str]:
-    uses = "checks, and answers without logprobs" if settings.evaluator_fallback else "checks"
+    uses = "text that is sent to /v1/hallucination/check"
+    if settings.evaluator_fallback:
+        uses += ", and answers without logprobs"
     if settings.evaluator is None:
-        return [f"Evaluator: the backend force-decodes {uses}."]
+        return [f"Evaluator: the backend scores {uses}."]
     lines = [f"Evaluator: {full_name(settings.evaluator)} scores {uses}."]
     if settings.evaluator_detector is None:
         lines.append(

@@ -21,7 +21,7 @@ from ..engine.errors import BackendError, ComeAgainError, MissingExtra, is_insta
 from ..engine.policy import Policy, RepromptMode
 from ..engine.reprompt.pauses import reads_pause
 from ..engine.text import bare_name
-from . import evaluator, model_service, reprompt, retrieval
+from . import evaluator, evidence, model_service, reprompt, retrieval
 from .backend import Connections
 from .children import Child
 from .exams import Examinee, Exams, describe_all, state_folder
@@ -267,6 +267,8 @@ def _describe(plan: Plan, stages: list[str]) -> Iterator[str]:
         yield f"Team {team}. {_summary(policies.of('', team))}"
     if mode := policies.of("").evidence:
         yield f"Evidence: {mode}, {'as set' if settings.evidence else 'since a source or grounded is set'}."
+    elif not (evidence.has_checker(settings) or "evidence" in plan.own_stages):
+        yield f"Evidence: not checked. {MissingExtra('The checker', 'evidence')}"
     else:
         yield "Evidence: for requests that may hold some, in a context, a message or a tool result."
     for stage in ("evidence", "retrieval", "self_check"):

@@ -111,7 +111,7 @@ class PolicySettings(_Group):
     trust_context: bool = False
     """Under block, let a request's context lower the score."""
     reprompt: RepromptMode | None = None
-    """When to reprompt. On by default for the embedded backend and for one tuned for pauses."""
+    """When to reword a prompt. on-flag by default with escalate_model, or an embedded or tuned model."""
     escalate_model: str | None = None
     """Under on-flag, the model that is asked when the answer stays flagged."""
     max_extra_tokens: Count = DEFAULT_BUDGET
@@ -198,7 +198,7 @@ class RepromptSettings(_Group):
 
 class _StageSettings(_Group):
     evaluator: str | None = None
-    """A local model that scores text without logprobs, such as gpt2. Unset, the backend force-decodes."""
+    """A local model that scores text without logprobs, such as gpt2. If unset, the backend scores it."""
     evaluator_detector: str | None = None
     """The classifier for the evaluator: a file from `comeagain calibrate --evaluator`."""
     evaluator_fallback: bool = False
@@ -210,7 +210,7 @@ class _StageSettings(_Group):
     entailment_model: str = entailment.DEFAULT_MODEL
     """The entailment model, for the self-check and the paraphrase gate."""
     multilingual_model: str = entailment.MULTILINGUAL_MODEL
-    """The entailment model for other languages. With off, it and the checker read them as English."""
+    """The entailment model for other languages. With off, the English model and checker read them all."""
     checker_model: str | None = None
     """Checks evidence in place of ours: a folder from `comeagain train`, LettuceDetect or MiniCheck."""
     checker_url: Url | None = None

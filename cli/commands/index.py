@@ -18,7 +18,7 @@ DEFAULT_FOLDER = Path("comeagain-index")
 _EMBEDDINGS = typer.Option(
     metavar="MODEL|off",
     help="A sentence-transformers model, to find paraphrases and other languages. An index keeps its own. "
-    f"A new one gets {DEFAULT_EMBEDDINGS}, if the embeddings extra is installed.",
+    f"A new one gets {DEFAULT_EMBEDDINGS}, if the evidence extra is installed.",
 )
 
 

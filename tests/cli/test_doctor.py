@@ -83,9 +83,29 @@ def test_an_api_that_gives_no_logprobs_is_named(backend):
     assert "ok Streams" in output and "ok Legacy" in output and "note Responses No logprobs" in output
 
 
+@pytest.mark.parametrize(
+    ("variables", "missing"),
+    [
+        ({"REPROMPT": "on-flag"}, None),
+        ({"REPROMPT": "always", "SELECTION": "comprehension"}, "reprompt"),
+        ({"EVIDENCE": "always"}, "evidence"),
+        ({"GROUNDED": "true"}, "evidence"),
+    ],
+)
+def test_a_missing_extra_is_a_problem_only_if_the_settings_need_it(backend, monkeypatch, variables, missing):
+    backend.reset()
+    monkeypatch.setattr("comeagain.engine.errors.find_spec", lambda _: None)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"COMEAGAIN_{name}", value)
+    code, output = doctor(backend.url)
+    problem = output.partition("problem Settings")[2].partition("note")[0]
+    assert (code, f'".[{missing}]"' in problem) == ((1, True) if missing else (0, False)), output
+
+
 def test_a_replica_needs_no_models_of_its_own_but_a_service_that_answers(backend, monkeypatch):
     backend.reset()
     monkeypatch.setenv("COMEAGAIN_MODEL_SERVICE", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setattr(diagnosis.reprompt, "check_extras", pytest.fail)
+    monkeypatch.setenv("COMEAGAIN_SELECTION", "comprehension")
     code, output = doctor(backend.url, "--reprompt", "on-flag")
     assert (code, "problem Models The model service does not answer" in output) == (1, True)

@@ -5,6 +5,7 @@ import pytest
 from comeagain import Settings
 from comeagain.runtime import evidence
 from comeagain.runtime.dialects import Chat, Responses
+from comeagain.runtime.launch import launched
 from support.backend import MODEL, answering, scripted_backend
 from support.evidence import SHIP, WHEN
 from support.proxy import serving
@@ -36,6 +37,13 @@ def test_without_the_checker_logprobs_decide_unless_a_check_was_asked_for(
     assert (verdict["flagged"], verdict["checks"]) == (flagged, ["logprobs"])
     assert verdict["evidence"]["reason"] == "not_installed"
     assert verdict["unchecked"] == [{"stage": "evidence", "reason": "not_installed"}] * (flagged is None)
+
+
+def test_start_up_says_that_evidence_is_not_checked_without_the_checker(monkeypatch):
+    monkeypatch.setattr(evidence, "is_installed", lambda *names: False)
+    with scripted_backend() as backend, launched(Settings(upstream=backend.url), serving=True) as plan:
+        [line] = [note for note in plan.notes if note.startswith("Evidence")]
+    assert "not checked" in line and '".[evidence]"' in line
 
 
 def test_vllms_documents_are_passages_named_by_their_titles():
