@@ -135,6 +135,10 @@ def _risky_runs(claim: CheckedClaim, length: float) -> list[Range]:
         while first < len(claim.tokens) - 1 and claim.tokens[first][1] <= start:
             first += 1
         own = [log_odds for a, b, log_odds in claim.tokens[first : first + 20] if a < end and start < b]
+        # The parts of a hyphenated word or identifier are marked together.
+        if words and words[-1][1] == start - 1 and claim.text[match.start() - 1] == "-":
+            start, _, before = words.pop()
+            own.append(before)
         words.append((start, end, max(own, default=-math.inf)))
     peak = min(threshold, max((log_odds for *_, log_odds in words), default=0))
     runs = [

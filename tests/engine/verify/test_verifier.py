@@ -119,6 +119,11 @@ async def test_a_bare_question_supports_nothing():
     assert (await verify(RIGHT, turn("Did the Titanic sink in 1912?"))).reason == "no_evidence"
 
 
+async def test_a_hyphenated_word_is_marked_whole():
+    found = await verify("The Titanic sank in mid-1915.", turn(context=[SHIP]))
+    assert [span.text for span in found.spans] == ["mid-1915"]
+
+
 async def test_a_longer_answer_needs_more_risk():
     built = verifier(Model(0.8, threshold=(1, 0.5)))
     short, long = [await verify(text, turn(SYSTEM), built) for text in (WRONG, f"{RIGHT} " * 30 + WRONG)]
