@@ -50,6 +50,8 @@ class Finding(Struct, kw_only=True, omit_defaults=True):
 
     It multiplies their log-odds above their threshold.
     """
+    clears: bool = True
+    """Whether a low score may lift the flag of the stages before it."""
     spans: list[Span] = []
     settled: list[tuple[int, int]] = []
     """Ranges of the answer that this stage found supported. Earlier stages' spans there are dropped."""

@@ -46,10 +46,12 @@ def _joint(stages: tuple[Finding | None, ...], findings: Findings, threshold: fl
     threshold = threshold if detection.threshold is None else detection.threshold
     for stage in stages[1:]:
         if stage and stage.score is not None:
-            lead = 0 if log_odds is None else log_odds - logit(threshold)
-            log_odds = logit(stage.score) + stage.prior * lead
-            score = as_score(log_odds)
+            lead = None if log_odds is None else log_odds - logit(threshold)
             threshold = threshold if stage.threshold is None else stage.threshold
+            log_odds = logit(stage.score) + stage.prior * (lead or 0)
+            if lead is not None and lead >= 0 and not stage.clears:
+                log_odds = max(log_odds, logit(threshold) + lead)
+            score = as_score(log_odds)
     if (judged := _with_judge(findings, log_odds, threshold)) is None:
         return Joint(stages, threshold, score, score, log_odds)
     return Joint(stages, 0.5 if score is None else threshold, score, as_score(judged), judged, True)

@@ -121,9 +121,9 @@ def _detokenised(text: str) -> str:
     return text
 
 
-def claims_of(rows: Iterable[Json], longest: int = 2500) -> Iterator[Json]:
+def claims_of(rows: Iterable[Json]) -> Iterator[Json]:
     for row in rows:
-        if len("".join(passages_of(row))) < longest:
+        if len("".join(passages_of(row))) < 2500:
             asked = request(row.get("question", ""), passages_of(row))
             yield claim(asked, row["answer"], WRONG if row["wrong"] else "supported")
 
@@ -259,10 +259,6 @@ def main(data: Path, out: Path) -> None:
         "unanswerable": unanswerable(data),
         "statements": statements(data, False),
         "refchecker": refchecker(data),
-        "wice": claims_of(rows_of(data / "evidence/wice.jsonl.gz"), longest=4000),
-        "expertqa": claims_of(
-            row for row in rows_of(data / "evidence/expertqa.jsonl.gz") if row["split"] != "dev"
-        ),
         "general": general(data),
         "dev/statements": statements(data, True),
         "dev/ragtruth": ragtruth(data, True),

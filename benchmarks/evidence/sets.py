@@ -24,6 +24,7 @@ def for_testing(data: Path) -> dict[str, Callable[[], list[EvidenceCase]]]:
         "memerag": lambda: _public(data, "memerag", lambda row: row["lang"] != "en"),
         "mtrag": lambda: _public(data, "mtrag", most=150),
         "tofueval": lambda: _public(data, "tofueval", most=150),
+        "wice": lambda: _public(data, "wice", lambda row: row["split"] == "test", most=150),
     }
 
 

@@ -6,8 +6,10 @@ talks=training/checker/talks
 python -m benchmarks.evidence.prepare "$1" "$tables"
 
 comeagain train --out "$2/english" --base MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli \
-    --steps 1500 --learning-rate 0.001 --held-out $talks/dev/english.txt --held-out "$tables/dev/ragtruth.jsonl" \
-    "$tables/ragtruth.jsonl" --share 0.16 "$tables/ragbench.jsonl" --share 0.02 \
+    --steps 2500 --learning-rate 0.001 --held-out $talks/dev/english.txt --held-out "$tables/dev/ragtruth.jsonl" \
+    $talks/train/academic.txt --share 0.04 $talks/train/tiers.txt --share 0.04 \
+    "$tables/statements.jsonl" --share 0.04 "$tables/refchecker.jsonl" --share 0.02 \
+    "$tables/ragtruth.jsonl" --share 0.14 "$tables/ragbench.jsonl" --share 0.01 \
     "$tables/quintd.jsonl" --share 0.02 "$tables/vitaminc.jsonl" --share 0.04 \
     "$tables/claims.jsonl" --share 0.02 "$tables/summedits.jsonl" --share 0.01 \
     "$tables/squad.jsonl" --share 0.02 "$tables/unanswerable.jsonl" --share 0.02 "$tables/general.jsonl" --share 0.04

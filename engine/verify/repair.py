@@ -21,13 +21,12 @@ from .conversation import inert
 from .inquiry import Inquiry
 from .quoting import IN_CONVERSATION, as_data, passages_on, quoted, sentences_on
 from .report import SentenceCheck
+from .results import CONVINCING
 
 MOST_FOUND = 3
 """How many of a search's passages are quoted."""
 BEST_SENTENCES = 2
 """How many sentences of those are tried alone first. A small model finds an answer there more often."""
-CONVINCING = 0.95
-"""The support that ends the search. Below it, most of a small model's second answers are still wrong."""
 MOST_DOUBTS = 5
 """How many doubtful statements are named."""
 

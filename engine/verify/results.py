@@ -22,6 +22,8 @@ PRIOR = 1.0
 Among answers that the checker passed, a logistic fit weighs the two about equally. So weak support does not
 clear a wild guess. A flagged claim gives them no weight, since a model is sure of what it miscopies.
 """
+CONVINCING = 0.95
+"""The support that settles a guess. Below it, most of a small model's answers from an index are wrong."""
 MARKED = 2.5
 """A span runs on over words whose log-odds are at most this far below the threshold."""
 
@@ -52,10 +54,19 @@ def verification(claims: Sequence[CheckedClaim], length: float) -> Verification:
         name=NAME,
         threshold=THRESHOLD,
         prior=0 if flagged else PRIOR / len(labelled),
+        clears=not any(map(_is_in_doubt, report.sentences)),
         spans=[span for claim in flagged for span in _spans(claim, length)],
         settled=[(claim.place.start, claim.place.end) for claim, label in labelled if label == "support"],
         report=report,
     )
+
+
+def _is_in_doubt(check: SentenceCheck) -> bool:
+    """Whether a claim has only weak support, from a passage that a search found.
+
+    The model did not have that passage, so an unlikely word is a guess, and a search finds near misses.
+    """
+    return check.origin in ("index", "web") and check.support < CONVINCING
 
 
 def label_of(claim: CheckedClaim, length: float) -> Label | None:

@@ -240,6 +240,20 @@ def test_only_firm_support_clears_a_guess(start, backend, sureness, answer, mark
     assert [span["text"] for span in verdict["spans"]] == marked
 
 
+@pytest.mark.parametrize(
+    ("sureness", "question", "flagged"), [(0.99, WHEN, False), (0.85, WHEN, True), (0.85, ASKED, False)]
+)
+def test_a_passage_that_the_model_never_saw_clears_a_guess_only_if_it_convinces(
+    start, backend, tmp_path, sureness, question, flagged
+):
+    backend.script = answering("The Titanic sank in *1912*.")
+    searched = {"index": indexed({RIGHT: "Ships"}, tmp_path, "cpu")} if question == WHEN else {}
+    proxy = start({"verifier": verifier(Model(sureness), Source(RIGHT))}, reprompt="off", **searched)
+    verdict = ask(proxy, question=question).verdict
+    assert (verdict["evidence"]["label"], verdict["flagged"]) == ("support", flagged)
+    assert [span["text"] for span in verdict["spans"]] == ["1912"] * flagged
+
+
 @pytest.mark.parametrize(("sureness", "calls"), [(0.99, 2), (0.7, 4)])
 def test_the_best_sentences_go_first_and_convincing_support_ends_the_search(
     start, backend, tmp_path, sureness, calls
