@@ -12,7 +12,7 @@ from support.proxy import serving
 CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text("utf-8").splitlines()]
 MISSES = {
     "sum-wrong-control": "The wrong product is half of another number in the passage, so it looks derived.",
-    "mere-mention": "A bare name that the passage has is taken for the answer to any question about a place.",
+    "mere-mention": "The answer is a bare name, which the passage has in another role.",
 }
 """What the shipped checker still gets wrong, and more training has to mend."""
 POLICY = (
