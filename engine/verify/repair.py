@@ -13,6 +13,7 @@ from ..answer import Answer
 from ..findings import Verification
 from ..policy import Grounding
 from ..prompt import TRUSTED, Passage, Prompt
+from ..reprompt.layouts import PASSAGE_BESIDE, layouts
 from ..reprompt.message import rewordable_question
 from ..reprompt.report import WITH_THE_PASSAGES, WITH_THE_REASON, Candidate, RepromptReport
 from ..stages import Ask, Attempt, Turn
@@ -74,6 +75,9 @@ async def repair(
         shown = dict.fromkeys(quoted(each) for each in (lines, passages) if each)
         afresh = [_Try(WITH_THE_PASSAGES, f"{DATA}\n{each}\n\n{turn.prompt.question}") for each in shown]
         tries = [*tries, *afresh] if sound else [*afresh, *tries]
+    elif not sound and turn.prompt.messages[-1].role == "user":
+        # Told that it is wrong, a small model declines even where a long prompt does hold the answer.
+        tries += await inquiry.off_loop(lambda: _rearranged(turn))
     best, report, candidates = (
         flagged,
         RepromptReport(reason="backend_error" if tries else "stored_response"),
@@ -113,6 +117,13 @@ def _question(prompt: Prompt) -> str:
     """The user's latest question without its passages, or "" if it cannot be told from them."""
     question = rewordable_question(prompt.question)
     return question.text if question else ""
+
+
+def _rearranged(turn: Turn) -> list[_Try]:
+    """A long prompt with its best sentences beside the question, if any match it."""
+    question = rewordable_question(turn.prompt.question)
+    found = layouts(turn.prompt, turn.grounding.trusted, question) if question else []
+    return [_Try(each.kind, message) for each, message in found if each.kind == PASSAGE_BESIDE]
 
 
 def _divided(verdict: Verdict) -> tuple[list[SentenceCheck], list[SentenceCheck]]:
