@@ -10,10 +10,10 @@ from itertools import chain, pairwise
 from msgspec import structs
 
 from ..prompt import Origin, Passage, Prompt
-from ..text import between, function_words, words
+from ..text import Range, between, encodable, function_words, words
 from .blocks import FILE, Block
 from .chunks import Layout, layout_of
-from .conversation import messages_of, piece_of
+from .conversation import messages_of, piece_of, shortened
 from .corpus import key_of
 from .windows import Piece, Window
 
@@ -52,7 +52,7 @@ class Catalog:
         """The words that the request puts before chunk numbers, such as "source", in lower case."""
         self.has_files = False
         """Some chunk is named by a file or an address."""
-        self._trusted = trusted
+        self._trusted, self._asked = trusted, prompt.question
         self._by_id: dict[str, list[Chunk]] = {}
         self._by_name: dict[str, list[Chunk]] = {}
         self._by_place: dict[int, list[Chunk]] = {}
@@ -113,11 +113,22 @@ class Catalog:
 
     def outside(self, text: str) -> str:
         """The text of a message without its chunks."""
-        for whole, chunks in chain.from_iterable(self._wholes.values()):
-            if whole.text == text:
-                gaps = between((chunk.block[:2] for chunk in chunks), 0, len(text))
-                return "".join(text[start:end] for start, end in gaps)
-        return text
+        return _without(text, self._ranges_in(text))
+
+    @cached_property
+    def question(self) -> str:
+        """The user's latest message, as the checker is shown it beside an answer.
+
+        Its chunks are left out, since scraps of them would blur what was asked. One that runs to the end of
+        the message stays, as the question may be in it.
+        """
+        text = encodable(self._asked)
+        last = len(text.rstrip())
+        return shortened(_without(text, [each for each in self._ranges_in(text) if each[1] < last]))
+
+    def _ranges_in(self, text: str) -> list[Range]:
+        wholes = chain.from_iterable(self._wholes.values())
+        return [chunk.block[:2] for chunk in next((own for whole, own in wholes if whole.text == text), ())]
 
     def _add_passages(self, passages: Sequence[Passage], is_counted: bool = True) -> None:
         """Add each passage as one chunk. A lone passage with no name is split if it is a list of chunks."""
@@ -200,6 +211,10 @@ def terms_of(text: str) -> frozenset[str]:
     """
     telling = [key_of(word) for word in words(text) if word not in function_words()]
     return frozenset([*telling, *map(" ".join, pairwise(telling))])
+
+
+def _without(text: str, ranges: Sequence[Range]) -> str:
+    return "".join(text[start:end] for start, end in between(ranges, 0, len(text)))
 
 
 def _key(name: str) -> str:

@@ -63,7 +63,7 @@ def messages_of(prompt: Prompt, trusted: Collection[Origin]) -> Iterator[Piece]:
 
 
 def question_of(prompt: Prompt) -> str:
-    """The user's latest message, as the checker is shown it."""
+    """The user's latest message, cut short if it is long."""
     return shortened(prompt.question)
 
 

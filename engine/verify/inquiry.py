@@ -15,7 +15,7 @@ from .audit import Audit, Cited, Doubt, apart_from, cited_in
 from .catalog import Catalog, Chunks
 from .checker import Checker
 from .claims import CheckedClaim, Place, Strictness, claim_of, places_in, risks_by_place
-from .conversation import holds_evidence, piece_of, pieces_of, question_of, shortened
+from .conversation import holds_evidence, piece_of, pieces_of, shortened
 from .corpus import Corpus
 from .identifiers import References
 from .reading import Risk, Shown, Stretch, Threshold
@@ -55,7 +55,6 @@ class Inquiry:
         """`found` is what a search gave for the question. `search` looks for one claim."""
         prompt, trusted = turn.prompt, turn.grounding.trusted
         self.found, self.failures = found.passages, [*found.failures]
-        self.question = question_of(prompt)
         self._turn, self._checker, self._search = turn, checker, search
         self._in_request = holds_evidence(prompt, trusted)
         self.has_material = holds_evidence(prompt, trusted & {"user"})
@@ -85,7 +84,7 @@ class Inquiry:
 
     async def read_ahead(self, timer: asyncio.Timeout) -> None:
         """Have the checker encode and cache the windows that match the question, ahead of the answer."""
-        shown = await self.off_loop(lambda: self.corpus.prepare(self.question, ""))
+        shown = await self.off_loop(lambda: self.corpus.prepare(self.catalog.question, ""))
         await self._checker.read(shown._replace(stretch=Stretch("")), self._turn.owner, timer)
 
     def released(self, text: str) -> list[Released]:
@@ -187,7 +186,7 @@ class Inquiry:
         """
         if not places:
             return []
-        corpus = await self.off_loop(corpus_of)
+        corpus, question = await self.off_loop(lambda: (corpus_of(), self.catalog.question))
         risks: list[Risk] = []
         slips: list[Range] = []
         read: dict[Place, tuple[list[Window], Threshold]] = {}
@@ -195,7 +194,7 @@ class Inquiry:
         first = places[0].start if places[0].path is None else text.rfind("\n", 0, places[0].start) + 1
         for lead, start, end in parts_of(text, first):
             stretch = encodable(text[lead:end])
-            shown = await self.off_loop(partial(corpus.prepare, stretch, self.question, tool))
+            shown = await self.off_loop(partial(corpus.prepare, stretch, question, tool))
             found, threshold = await self._checker.read(shown, self._turn.owner, timer)
             risks += [Risk(lead + a, lead + b, *shares) for a, b, *shares in found if lead + b > start]
             slips += [(lead + a, lead + b) for a, b in corpus.slips(shown) if lead + a >= start]

@@ -9,7 +9,8 @@ from torch.nn.functional import softplus
 
 from ...engine.prompt import TRUSTED
 from ...engine.text import sentence_ends
-from ...engine.verify.conversation import pieces_of, question_of
+from ...engine.verify.catalog import Catalog
+from ...engine.verify.conversation import pieces_of
 from ...engine.verify.corpus import Corpus
 from ...engine.verify.reading import CLASSES
 from ...engine.verify.stretches import StretchBounds, parts_of
@@ -33,7 +34,7 @@ def loss_of(
     example: Example, network: CheckerNetwork, tokenizer: Tokenizer, adapter: Adapter, rng: random.Random
 ) -> Tensor:
     """Return one example's loss. The input is built as in serving, with the same windows, parts and hints."""
-    corpus, question = Corpus(pieces_of(example.prompt, TRUSTED)), question_of(example.prompt)
+    corpus, question = Corpus(pieces_of(example.prompt, TRUSTED)), Catalog(example.prompt, TRUSTED).question
     is_streamed = rng.random() < STREAMED
     chosen = [_parts(answer, is_streamed, rng) for answer in example.answers]
     texts = (

@@ -95,6 +95,16 @@ async def test_the_checker_is_shown_the_message_as_it_stands():
     assert job.stretch.text == f"{BIKES} [2]"
 
 
+@pytest.mark.parametrize(
+    ("ending", "shown"),
+    [(f"\n\n{QUESTION}", QUESTION), ("\nTell me about pets", f"[3] {CABINS}\nTell me about pets")],
+)
+async def test_the_question_is_shown_without_scraps_of_its_chunks_and_is_never_lost(ending, shown):
+    check = Check(Prompt.of(f"[1] {DOGS}\n\n[2] {BIKES}\n\n[3] {CABINS}{ending}"))
+    await check(BIKES)
+    assert [job.question for job in check.checker.jobs] == [shown]
+
+
 def test_vllms_documents_go_by_id_and_title():
     documents = [{"doc_id": 7, "title": "Dogs", "text": DOGS}, {"doc_id": "b", "text": BIKES}]
     catalog = Catalog(Chat({"messages": [], "documents": documents}).prompt(()), TRUSTED)
