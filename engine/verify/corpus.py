@@ -112,7 +112,8 @@ class Corpus:
 
     def _scores(self, query: str) -> Counter[int]:
         scores = Counter[int]()
-        for key in set(keys_of(query)):
+        # A set's order would break ties differently in each process.
+        for key in dict.fromkeys(keys_of(query)):
             places = self._holders.get(key, ())
             rarity = math.log((len(self.windows) + 1) / (len(places) + 0.5))
             for place in places:

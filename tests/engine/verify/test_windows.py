@@ -83,3 +83,9 @@ def test_long_evidence_is_searched_and_the_latest_result_is_always_read():
     read = "".join(piece.text for window in windows for piece in window)
     assert "sank in 1912" in read and '"ok": false' in read and len(windows) < MOST_WINDOWS
     assert len(corpus.bearing_on("Судно затонуло весной.", "")) == MOST_WINDOWS
+
+
+def test_equal_matches_come_in_the_same_order_in_every_process():
+    names = ["oak", "elm", "ash", "yew", "fir", "pine", "birch", "larch"]
+    lines = [Piece("document", name) for name in names]
+    assert Corpus(lines, [(line,) for line in lines]).matching(" ".join(names)) == lines
