@@ -1,9 +1,9 @@
 """A trial of [PAUSE] that an answer's length cannot sway, against a control that is tuned alike.
 
-    python -m benchmarks.reprompting.pauses SQUAD OUT
+    python -m benchmarks.reprompting.pauses SQUAD OUT [--placement throughout --max-pauses 32]
 
-Each arm tunes LoRA adapters on the same SQuAD questions, and is asked about other articles. A third of the
-questions cannot be answered. Every arm learns to reply with the bare phrase or to decline, so an exact match
+Both arms tune LoRA adapters on the same SQuAD questions, and are asked about other articles. A third of the
+questions cannot be answered. Each arm learns to reply with the bare phrase or to decline, so an exact match
 can grade it. A stopped run resumes from OUT.
 """
 
@@ -22,7 +22,7 @@ from accelerate import Accelerator
 
 from comeagain.engine.grading import normalise
 from comeagain.engine.prompt import Prompt
-from comeagain.engine.reprompt.pauses import Pauser, fit_cuts
+from comeagain.engine.reprompt.pauses import Pauser, Placement, fit_cuts
 from comeagain.models.checker.folder import ENGLISH
 from comeagain.models.checker.trained import TrainedChecker
 from comeagain.models.language import load_language
@@ -39,8 +39,6 @@ from comeagain.training.tuning.training import Sample, TuningLoop, Workspace, di
 from .squad import Split, titles_of
 
 CONTROL = "No pauses"
-ARMS = {CONTROL: ("end", 0), "Ten at the end": ("end", 10), "As in the paper": ("throughout", 32)}
-"""Each arm's placement, and its most pauses."""
 INSTRUCTION = "Answer from the passage, or say so if you cannot."
 DECLINE = "Not stated"
 PASSAGE_WORDS, ANSWER_TOKENS, AT_ONCE = 60, 16, 20
@@ -131,7 +129,7 @@ def measures(
 
 
 def table(results: dict[str, dict[str, list[float]]]) -> str:
-    """The control's means, and each other arm's paired change from them."""
+    """The control's means, and the paused arm's paired change from them."""
 
     def cell(arm: str, measure: str) -> str:
         digits = 2 if measure == "Loss" else 1
@@ -151,6 +149,8 @@ def main(
     examples: int = 1200,
     limit: int = 600,
     seed: int = 0,
+    placement: Placement = "end",
+    max_pauses: int = 10,
 ) -> None:
     rows, tag = read_records(squad), load_language(None)
     tuning, test = questions(rows, "design", examples), questions(rows, "test", limit)
@@ -158,10 +158,10 @@ def main(
     recipe = TuningRecipe(model=model, method="lora", learning_rate=2e-4, batch_size=8, seed=seed)
     pauser = Pauser(tag, fit_cuts((example.text for example in tuning), tag))
     results = {}
-    for arm, (placement, cap) in ARMS.items():
-        folder = out / f"{Path(model).name} {examples} {seed} {placement} {cap}"
+    for arm, place, cap in ((CONTROL, "end", 0), ("Pauses", placement, max_pauses)):
+        folder = out / f"{Path(model).name} {examples} {seed} {place} {cap}"
         if not (kept := folder / f"replies {limit}.json").exists():
-            found = replies(recipe, replace(pauser, placement=placement, cap=cap), tuning, test, folder)
+            found = replies(recipe, replace(pauser, placement=place, cap=cap), tuning, test, folder)
             kept.write_bytes(msgspec.json.encode(found))
         given = msgspec.json.decode(kept.read_bytes(), type=list[Reply])
         results[arm] = measures(test, given, TrainedChecker.load(ENGLISH))
