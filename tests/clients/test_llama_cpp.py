@@ -116,10 +116,9 @@ def test_a_guess_never_passes_a_block(proxy, speculative, stream):
 
 @whole_and_streamed
 def test_responses_have_no_logprobs_and_are_never_called_clear(proxy, stream):
-    reply = proxy.post(
-        "/v1/responses", json={"model": "any", "input": GUESS, "max_output_tokens": 16, "stream": stream}
-    )
-    assert '"reason":"no_logprobs"' in reply.text and '"flagged":null' in reply.text
+    body = {"model": "any", "input": GUESS, "max_output_tokens": 16, "temperature": 0, "stream": stream}
+    reply = proxy.post("/v1/responses", json=body)
+    assert '"reason":"no_logprobs"' in reply.text and '"flagged":null' in reply.text, reply.text
 
 
 def test_the_doctor_names_each_quirk(url, speculative):
